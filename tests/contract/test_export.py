@@ -14,7 +14,7 @@ import pytest
 import moeway
 from support import harness, model, reference
 
-FIXTURE = Path(__file__).with_name("exported-0.1.0.jax")
+FIXTURE = Path(__file__).with_name("exported-0.1.0") / "one_process.jax"
 OPTIONS = {"capacity": 12, "alignment": 2, "on_overflow": "drop"}
 
 
