@@ -4,10 +4,10 @@
 vendor: environment ## Take the XLA FFI headers from the pinned jaxlib, and check them
 	$(PY) tools/vendor.py
 
-bindings: vendor ## Regenerate rust/xla/sys.rs from the headers
+bindings: vendor ## Regenerate rust/ffi/sys.rs from the headers
 	tools/need libclang1 libclang-common-14-dev
 	touch rust/build/bindings.rs
 	cargo check --locked --features bindings
 
 check-bindings: bindings ## Fail if the regenerated bindings differ
-	git diff --exit-code rust/xla/sys.rs
+	git diff --exit-code rust/ffi/sys.rs

@@ -7,7 +7,7 @@ HAS_GPUS := $(filter real,$(or $(MOEWAY_TEST_GPUS),$(if $(wildcard /dev/kfd),rea
 GPU_PYTHON ?= $(if $(HAS_GPUS),$(ROCM_PY),$(PY))
 
 # The crate is built in another Python, so it is told where this one's ROCm is.
-ROCM_CLANG := $(shell "$$(command -v $(GPU_PYTHON) || echo python3)" python/moeway/_rocm_install.py 2>/dev/null)
+ROCM_CLANG := $(shell "$$(command -v $(GPU_PYTHON) || echo python3)" python/moeway/_backends/gpu/install.py 2>/dev/null)
 GPU_CLANG := $(or $(ROCM_CLANG),clang-22)
 ifneq ($(ROCM_CLANG),)
 wheel develop: export ROCM_PATH := $(patsubst %/lib,%,$(patsubst %/llvm,%,$(patsubst %/bin/,%,$(dir $(ROCM_CLANG)))))
@@ -50,7 +50,9 @@ test-gpu-contract: test-gpu ## The same in full, with the whole contract suite i
 NATIVE ?= native
 EMULATORS ?= $(CURDIR)/build/emulator
 EMULATOR_UNITS := $(notdir $(basename $(wildcard native/emulator/*.cpp))) module.hip guests.hip
-EMULATOR_HEADERS := $(wildcard $(NATIVE)/emulator/*.h $(NATIVE)/include/*/*.h) mk/rocm.mk
+KERNELS := $(wildcard $(NATIVE)/kernels/*.* $(NATIVE)/kernels/*/*)
+HEADERS := $(wildcard $(NATIVE)/include/moeway/*.h $(NATIVE)/include/moeway/arch/*.h)
+EMULATOR_HEADERS := $(wildcard $(NATIVE)/emulator/*.h) $(HEADERS) mk/rocm.mk
 EMULATOR_FLAGS := -std=c++20 -O2 -march=x86-64-v3 -ffp-contract=off -fno-strict-aliasing -fPIC \
 	-fvisibility=hidden -mtls-dialect=gnu2 -pthread -Wall -Wextra -Wno-psabi -DMOEWAY_EMULATOR \
 	-I$(NATIVE)/include -I$(NATIVE)/emulator
@@ -58,7 +60,7 @@ GUESTS := $(wildcard tests/emulator/*.hip examples/device/*.hip)
 
 emulator: $(EMULATORS)/plain/libmoeway_emulator.so build/emulator/guests.hipfb ## Build the stand-in for the HIP library, which runs the kernels on the CPU
 
-build/emulator/guests.hipfb: $(GUESTS) $(wildcard native/include/*/*.h) | rocm-compiler
+build/emulator/guests.hipfb: $(GUESTS) $(HEADERS) | rocm-compiler
 	@mkdir -p $(@D)
 	$(GPU_CLANG) -xhip --offload-device-only --offload-arch=gfx942 -nogpulib -nogpuinc \
 		-std=c++17 -O1 -Wall -Wextra -Werror -Inative/include '-D__global__=__attribute__((global))' \
@@ -70,7 +72,7 @@ $(EMULATORS)/$1/%.o: native/emulator/%.cpp $(EMULATOR_HEADERS)
 	@mkdir -p $$(@D)
 	$2 $(EMULATOR_FLAGS) $$(UNINSTRUMENTED) -c $$< -o $$@
 
-$(EMULATORS)/$1/module.hip.o: $(wildcard $(NATIVE)/kernels/*) $(EMULATOR_HEADERS)
+$(EMULATORS)/$1/module.hip.o: $(KERNELS) $(EMULATOR_HEADERS)
 	@mkdir -p $$(@D)
 	$2 $(EMULATOR_FLAGS) -c -x c++ $(NATIVE)/kernels/module.hip -o $$@
 
@@ -92,7 +94,7 @@ $(EMULATORS)/thread/block.o: UNINSTRUMENTED := -fno-sanitize=thread -DMOEWAY_TSA
 GPU_ARCHS ?= gfx942
 COMPILED := $(GPU_ARCHS:%=$(EMULATORS)/%/libmoeway_emulator.so)
 
-$(COMPILED): $(EMULATORS)/%/libmoeway_emulator.so: $(wildcard $(NATIVE)/kernels/* native/emulator/compiled/*.*) \
+$(COMPILED): $(EMULATORS)/%/libmoeway_emulator.so: $(KERNELS) $(wildcard native/emulator/compiled/*.*) \
 		$(filter-out %/module.hip.o,$(EMULATOR_UNITS:%=$(EMULATORS)/plain/%.o)) | rocm-compiler
 	@mkdir -p $(@D)
 	$(GPU_CLANG) --config=$(NATIVE)/kernels/flags.cfg -I$(NATIVE)/include --offload-arch=$* \

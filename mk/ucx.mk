@@ -25,7 +25,7 @@ test-ucx-newest: install nextest test-hosts-tools $(UCX_NEWEST) ## Run the tests
 	MOEWAY_UCX_LIBRARY=$(UCX_NEWEST) cargo nextest run --locked --test unit ucx::
 	MOEWAY_UCX_LIBRARY=$(UCX_NEWEST) $(PY) -m pytest --ignore tests/multi_gpu -k hosts $(ARGS)
 
-ucx-bindings: rust ## Regenerate rust/ucx/sys.rs; the installed UCX becomes the oldest that works
+ucx-bindings: rust ## Regenerate rust/peers/ucx/sys.rs; the installed UCX becomes the oldest that works
 	tools/need libclang1 libclang-common-14-dev libucx-dev
 	touch rust/build/bindings.rs
 	MOEWAY_UCX_HEADER=/usr/include/ucp/api/ucp.h cargo check --locked --features bindings

@@ -1,27 +1,20 @@
 //! Mixture-of-Experts token exchange and symmetric memory for JAX.
 //!
-//! A call passes each layer once: [`handlers`] take it from XLA through [`xla`], bring the ranks
-//! together, and hand their buffers to [`cpu`]. [`config`], [`plan`], [`verb`] and [`wire`] are
-//! pure, and define what every back end computes.
+//! Each module uses only those that come before it in this order: [`core`], [`ffi`], [`peers`],
+//! [`cpu`], [`shmem`], [`gpu`], [`mori`], and the bindings for Python. docs/architecture.md says
+//! what each does, and has a glossary.
 
-pub mod config;
+pub mod core;
 pub mod cpu;
-pub mod error;
+pub mod ffi;
+pub mod gpu;
 pub mod handlers;
-pub mod heap;
 pub mod mori;
-pub mod plan;
+pub mod peers;
 #[cfg(feature = "python")]
 mod python;
-pub mod rocm;
-pub mod settings;
 pub mod shmem;
 pub mod staged;
-pub mod tensor;
-pub mod threads;
-pub mod ucx;
-pub mod verb;
-pub mod wire;
-pub mod xla;
 
-pub use error::{Error, Result};
+pub use crate::core::error::{Error, Result};
+pub use crate::core::{settings, threads};

@@ -3,12 +3,12 @@
 // They take the world of the device library as an argument, so the module holds none.
 #define MOEWAY_OWN_KERNELS
 
-#include "barrier.hip"
-#include "combine.hip"
-#include "dispatch.hip"
-#include "dot.hip"
-#include "mori.hip"
-#include "offer.hip"
-#include "roll_call.hip"
-#include "route.hip"
-#include "shmem.hip"
+#include "mori/mori.hip"
+#include "shmem/barrier.hip"
+#include "shmem/requests.hip"
+#include "verbs/combine.hip"
+#include "verbs/dispatch.hip"
+#include "verbs/dot.hip"
+#include "verbs/offer.hip"
+#include "verbs/roll_call.hip"
+#include "verbs/route.hip"

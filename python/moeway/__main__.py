@@ -8,9 +8,9 @@ import moeway
 
 #: Each command's module, whose `main(argv)` returns the exit status, and its line of help.
 COMMANDS = {
-    "demo": ("moeway._demo", "run one MoE layer, and check it against a dense computation"),
-    "doctor": ("moeway._doctor", "report what works here, and what to do about the rest"),
-    "bench": ("moeway._bench", "time moeway beside its peers"),
+    "demo": ("moeway._cli.demo", "run one MoE layer, and check it against a dense computation"),
+    "doctor": ("moeway._cli.doctor", "report what works here, and what to do about the rest"),
+    "bench": ("moeway._cli.bench", "time moeway beside its peers"),
 }
 
 

@@ -19,9 +19,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from moeway import _checks
-from moeway._compat import like, unify, usual_promotion
 from moeway._config import accumulator
-from moeway._custom_call import custom_call
+from moeway._jax.compat import like, unify, usual_promotion
+from moeway._jax.custom_call import custom_call
 
 Role = Literal["rows", "weights", "out"]
 

@@ -20,9 +20,9 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from moeway import _lowering
-from moeway._compat import like
+from moeway._backends import lowering
 from moeway._config import FLOATS, Config, Verb, accumulator
+from moeway._jax.compat import like
 
 
 def _route_types(ids: Any, *, config: Config) -> list[Any]:
@@ -147,7 +147,7 @@ def _define(verb: Verb, types: Callable[..., list[Any]]) -> Primitive:
     if verb != "route":
         ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
         ad.primitive_transposes[primitive] = functools.partial(_transpose, primitive)
-    _lowering.register(primitive, verb)
+    lowering.register(primitive, verb)
     return primitive
 
 

@@ -12,7 +12,8 @@ import traceback
 
 import jax
 
-from moeway import _native, _rocm_install
+from moeway import _native
+from moeway._backends.gpu import install as rocm_install
 
 OLDEST_JAX = (0, 9, 1)
 
@@ -36,7 +37,7 @@ def register_targets() -> None:
 
 def find_rocm() -> None:
     """Says where HIP may be. It is loaded only when a GPU is needed."""
-    _native.rocm_set_library_folders([root / "lib" for root in _rocm_install.roots()])
+    _native.rocm_set_library_folders([root / "lib" for root in rocm_install.roots()])
 
 
 def _thread_census() -> tuple[list[int], bool]:
@@ -62,5 +63,5 @@ def register_hooks() -> None:
 def _wind_down() -> None:
     _native.wind_down()
     # JAX's own hook, which comes later, would print the error of a launch that the exit has ended.
-    if effects := sys.modules.get("moeway._effects"):
+    if effects := sys.modules.get("moeway._jax.effects"):
         effects.finish()

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from moeway import _checks, _native, _primitives
-from moeway._compat import unify
 from moeway._config import Backend, Config, Layout, OnOverflow, Wire, accumulator
+from moeway._jax.compat import unify
 from moeway._routing import Routing
 
 Tree = TypeVar("Tree")

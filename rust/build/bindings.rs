@@ -1,4 +1,4 @@
-//! Writes `rust/xla/sys.rs` from the vendored XLA FFI header, and `rust/ucx/sys.rs` from UCX's.
+//! Writes `rust/ffi/sys.rs` from the vendored XLA FFI header, and `rust/peers/ucx/sys.rs` from UCX's.
 
 use std::error::Error;
 use std::path::Path;
@@ -25,7 +25,7 @@ fn xla() -> Result<(), Box<dyn Error>> {
         .derive_default(true)
         .layout_tests(false)
         .generate()?
-        .write_to_file("rust/xla/sys.rs")?;
+        .write_to_file("rust/ffi/sys.rs")?;
     Ok(())
 }
 
@@ -47,6 +47,6 @@ fn ucx(header: &str) -> Result<(), Box<dyn Error>> {
         .derive_default(true)
         .layout_tests(false)
         .generate()?
-        .write_to_file("rust/ucx/sys.rs")?;
+        .write_to_file("rust/peers/ucx/sys.rs")?;
     Ok(())
 }

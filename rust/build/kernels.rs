@@ -7,7 +7,7 @@ use std::{env, fs, io};
 
 const DEFAULT_ARCHITECTURES: &str = "gfx90a,gfx942,gfx950";
 const SOURCES: &[&str] = &["native/kernels", "native/include/moeway", "native/bitcode"];
-const FIND_ROCM: &str = "python/moeway/_rocm_install.py";
+const FIND_ROCM: &str = "python/moeway/_backends/gpu/install.py";
 const FLAGS: &[&str] = &["--config=native/kernels/flags.cfg", "-Inative/include"];
 /// Relocatable code keeps the functions that nothing calls yet. Lifetime intrinsics changed their
 /// signature between the LLVMs that may have to read the bitcode.
@@ -110,6 +110,17 @@ fn at(path: &Path) -> impl Fn(io::Error) -> String {
     move |error| format!("{}: {error}", path.display())
 }
 
+/// Hashes the names and the contents of all that is under `path`.
+fn hash_files(path: &Path, hasher: &mut DefaultHasher) -> Result<(), String> {
+    let Ok(entries) = fs::read_dir(path) else {
+        (path, fs::read(path).map_err(at(path))?).hash(hasher);
+        return Ok(());
+    };
+    let mut paths = Vec::from_iter(entries.flatten().map(|entry| entry.path()));
+    paths.sort();
+    paths.iter().try_for_each(|path| hash_files(path, hasher))
+}
+
 struct Compiler {
     path: PathBuf,
     /// The first line of what it says of its version.
@@ -145,13 +156,8 @@ impl Compiler {
 
         let mut inputs = DefaultHasher::new();
         (&version, FLAGS).hash(&mut inputs);
-        for folder in SOURCES.iter().map(Path::new) {
-            let entries = fs::read_dir(folder).map_err(at(folder))?;
-            let mut files = Vec::from_iter(entries.flatten().map(|entry| entry.path()));
-            files.sort();
-            for file in files {
-                (&file, fs::read(&file).map_err(at(&file))?).hash(&mut inputs);
-            }
+        for folder in SOURCES {
+            hash_files(Path::new(folder), &mut inputs)?;
         }
         // `OUT_DIR` is TARGET/PROFILE/build/PACKAGE/out.
         let target = out

@@ -1,45 +1,4 @@
-//! The exchange on the CPU.
-//!
-//! Every rank *offers* some arrays, and *pulls* its results from the offers of its group, so each
-//! row is copied once and each result has one writer. This module does not care where an offer
-//! is: in a peer's own operands, or in shared memory. It never waits for a peer.
+//! The back end for CPUs.
 
-pub mod cache;
-mod combine;
-mod dispatch;
-pub mod element;
-pub mod grouped;
 pub mod kernels;
-pub mod pages;
-mod participant;
-pub mod reference;
-mod rows;
-pub mod workers;
-
-pub use participant::{Participant, check_mesh};
-pub use rows::{Encoding, Offer, Rows, foreign_routing};
-
-/// Evaluates `$body` with `$element` standing for the Rust type of a [`Float`](crate::tensor::Float).
-#[macro_export]
-macro_rules! with_element {
-    ($float:expr, $element:ident => $body:expr) => {
-        match $float {
-            $crate::tensor::Float::F16 => {
-                type $element = half::f16;
-                $body
-            }
-            $crate::tensor::Float::Bf16 => {
-                type $element = half::bf16;
-                $body
-            }
-            $crate::tensor::Float::F32 => {
-                type $element = f32;
-                $body
-            }
-            $crate::tensor::Float::F64 => {
-                type $element = f64;
-                $body
-            }
-        }
-    };
-}
+pub mod settle;

@@ -4,10 +4,10 @@
 //! cause, the position of the device at fault, a token, a slot, and the two halves of a value.
 
 use super::{identify, settle};
-use crate::config::Config;
-use crate::tensor::{cast, cast_mut};
-use crate::verb::Verb;
-use crate::xla::Call;
+use crate::core::config::Config;
+use crate::core::tensor::{cast, cast_mut};
+use crate::core::verb::Verb;
+use crate::ffi::Call;
 use crate::{Error, Result, ensure, threads};
 
 /// The error that a record stands for, if any.

@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 
 use super::meeting::{Arrival, Key, Lobby, Meeting};
 use super::{identify, settle};
-use crate::config::{Config, Place};
-use crate::cpu::workers::Tasks;
-use crate::cpu::{Participant, check_mesh};
-use crate::error::catch_panic;
-use crate::verb::Verb;
-use crate::xla::{Call, Deferred, next_site};
+use crate::core::config::{Config, Place};
+use crate::core::error::catch_panic;
+use crate::core::verb::Verb;
+use crate::cpu::kernels::workers::Tasks;
+use crate::cpu::kernels::{Participant, check_mesh};
+use crate::ffi::{Call, Deferred, next_site};
 use crate::{Error, Result, settings, threads};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);

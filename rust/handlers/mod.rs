@@ -1,16 +1,15 @@
 //! The custom calls that XLA makes, and how the calls of different ranks find each other.
 
-pub mod exit;
 pub mod fault;
 mod in_process;
 pub mod meeting;
-pub mod settle;
 
-use crate::config::Config;
-use crate::cpu::grouped::grouped_matmul;
-use crate::tensor::{Tensor, cast};
-use crate::verb::Verb;
-use crate::xla::{Call, Memory, Target};
+use crate::core::config::Config;
+use crate::core::tensor::{Tensor, cast};
+use crate::core::verb::Verb;
+use crate::cpu::kernels::grouped::grouped_matmul;
+use crate::cpu::settle;
+use crate::ffi::{Call, Memory, Target};
 use crate::{Result, ensure, target};
 
 /// Every target that Python registers on import.

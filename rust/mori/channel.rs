@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 use super::Config;
 use super::history::History;
 use super::route::Hosts;
-use crate::cpu::pages;
-use crate::heap::Atomic;
+use crate::cpu::kernels::pages;
+use crate::peers::Atomic;
 use crate::shmem::{Handle, Pe};
 use crate::{Error, Result, ensure};
 

@@ -3,14 +3,15 @@
 //! A token's rows on its own host come first, in the order of its slots, and then the sum of each
 //! other host, in order. Such a sum is rounded to the rows' dtype, and is not quantised again.
 
+use super::Config;
 use super::channel::{Channel, Flag, Plan, Region, Stage};
 use super::route::{Hosts, Route};
-use super::{Config, Quant};
-use crate::cpu::element::{Element, Isa, Sum};
-use crate::cpu::workers::Tasks;
-use crate::cpu::{kernels, pages};
+use crate::core::codec::Quant;
+use crate::core::tensor::{Float, Tensor, cast, cast_mut};
+use crate::cpu::kernels::element::{Element, Isa, Sum};
+use crate::cpu::kernels::workers::Tasks;
+use crate::cpu::kernels::{arithmetic, pages};
 use crate::shmem::Pe;
-use crate::tensor::{Float, Tensor, cast, cast_mut};
 use crate::{Error, Result, ensure, with_element};
 
 /// One of the two arrays that are summed: the rows, or the weights, whose rows may be empty.
@@ -205,7 +206,7 @@ fn sum_rows<'a, 't, E: Element>(
             };
             restored.push((E::Sum::ONE, row));
         }
-        kernels::weighted_sum(isa, &restored, out);
+        arithmetic::weighted_sum(isa, &restored, out);
     }
     Ok(())
 }

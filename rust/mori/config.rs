@@ -3,9 +3,9 @@
 //! It has two layouts, which both say version 1. The old one lacks `max_total_recv_tokens`, so
 //! only the length tells them apart.
 
-use super::Quant;
-use crate::config::{self, Layout, MAX_DEVICES, MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, Overflow};
-use crate::config::{choice, count, within};
+use crate::core::codec::Quant;
+use crate::core::config::{self, Layout, MAX_DEVICES, MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, Overflow};
+use crate::core::config::{choice, count, within};
 use crate::{Error, Result};
 
 const VERSION: i32 = 1;

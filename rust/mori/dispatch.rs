@@ -4,10 +4,10 @@ use super::Config;
 use super::channel::{Channel, Flag, Plan, Region, Stage};
 use super::route::{self, Census, Hosts, Route};
 use crate::Result;
-use crate::cpu::pages;
-use crate::cpu::workers::Tasks;
+use crate::core::tensor::{Tensor, cast, cast_mut};
+use crate::cpu::kernels::pages;
+use crate::cpu::kernels::workers::Tasks;
 use crate::shmem::Pe;
-use crate::tensor::{Tensor, cast, cast_mut};
 
 /// The position of the ids among the arrays of a dispatch: rows, ids, weights and scales.
 const IDS: usize = 1;

@@ -17,10 +17,10 @@ use super::channel::Channel;
 use super::combine::combine;
 use super::dispatch::dispatch;
 use super::history::{Position, REMEDY};
-use crate::error::catch_panic;
+use crate::core::error::catch_panic;
+use crate::core::tensor::{DType, Shape, Tensor, TensorMut, cast, cast_mut};
+use crate::ffi::{Buffers, Call, Memory, Target};
 use crate::shmem::Pe;
-use crate::tensor::{DType, Shape, Tensor, TensorMut, cast, cast_mut};
-use crate::xla::{Buffers, Call, Memory, Target};
 use crate::{Error, Result, ensure, target, threads};
 
 pub(crate) const DISPATCH: &str = "mori.dispatch";

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use super::Config;
 use crate::Result;
-use crate::config::Place;
-use crate::heap::Heap;
-use crate::plan::{self, NOWHERE, Slot, Tables, Tally};
-use crate::verb::Sizes;
+use crate::core::config::Place;
+use crate::core::plan::{self, NOWHERE, Slot, Tables, Tally};
+use crate::core::verb::Sizes;
+use crate::peers::Heap;
 
 /// Which ranks share a host. Hosts are numbered in the order of their first ranks.
 pub(super) struct Hosts {

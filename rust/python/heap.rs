@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::handlers::settle::{self, PythonThreads};
-use crate::heap::{Directory, interrupt};
-use crate::{Error, Result, handlers};
+use crate::cpu::settle::{self, PythonThreads};
+use crate::peers::{Directory, deadline};
+use crate::{Error, Result};
 
 /// Runs `work` in the interpreter, from any thread. `what` names it in an error.
 pub(super) fn in_python<T>(
@@ -17,7 +17,7 @@ pub(super) fn in_python<T>(
     outcome.map_err(|cause| Error::System { call: what, cause })
 }
 
-/// A Python object with the methods of `moeway._private.Directory`.
+/// A Python object with the methods of `moeway._jax.private.Directory`.
 pub(super) struct PyDirectory(pub Py<PyAny>);
 
 impl Directory for PyDirectory {
@@ -44,7 +44,7 @@ impl Directory for PyDirectory {
 
 #[pyfunction]
 fn end_waits_on_ctrl_c() {
-    interrupt::end_waits_on_ctrl_c();
+    deadline::end_waits_on_ctrl_c();
 }
 
 #[pyfunction]
@@ -58,7 +58,7 @@ fn set_thread_census(census: Py<PyAny>) {
 
 #[pyfunction]
 fn wind_down(py: Python<'_>) {
-    py.detach(handlers::exit::wind_down);
+    py.detach(super::exit::wind_down);
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

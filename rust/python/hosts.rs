@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use pyo3::prelude::*;
 
-use crate::config::Config;
-use crate::heap::HostId;
-use crate::plan::{self, NOWHERE, Tables, Tally};
-use crate::staged::hosts::topology::Topology;
-use crate::ucx::{self, Interface};
-use crate::verb::Sizes;
+use crate::core::config::Config;
+use crate::core::plan::{self, NOWHERE, Tables, Tally};
+use crate::core::verb::Sizes;
+use crate::peers::HostId;
+use crate::peers::topology::Topology;
+use crate::peers::ucx::{self, Interface};
 use crate::{Result, ensure};
 
 #[pyfunction]

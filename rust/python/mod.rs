@@ -1,8 +1,9 @@
 //! The private extension module, `moeway._native`. Its stub is `python/moeway/_native.pyi`.
 
+mod exit;
+mod gpu;
 mod heap;
 mod hosts;
-mod rocm;
 mod shmem;
 mod staged;
 mod verbs;
@@ -14,7 +15,7 @@ use std::time::Duration;
 use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTimeoutError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::xla::{self, Memory, Target};
+use crate::ffi::{self, Memory, Target};
 use crate::{Error, handlers, settings};
 
 impl From<Error> for PyErr {
@@ -53,17 +54,18 @@ fn targets(py: Python<'_>) -> PyResult<Vec<PyTarget<'_>>> {
     let all = [
         handlers::targets(),
         crate::staged::targets(),
-        crate::rocm::targets(),
+        crate::gpu::targets(),
         crate::shmem::targets(),
         crate::mori::targets(),
+        crate::mori::gpu::targets(),
     ];
     wrap_targets(py, all.concat())
 }
 
 #[pyfunction]
 fn site_type(py: Python<'_>) -> PyResult<(&'static str, Bound<'_, PyAny>, Bound<'_, PyAny>)> {
-    let (id, info) = xla::site_type();
-    Ok((xla::SITE_TYPE_NAME, capsule(py, id)?, capsule(py, info)?))
+    let (id, info) = ffi::site_type();
+    Ok((ffi::SITE_TYPE_NAME, capsule(py, id)?, capsule(py, info)?))
 }
 
 #[pyfunction]
@@ -89,12 +91,12 @@ fn set_settings(timeout: f64, heap_size: Option<usize>, interface: Option<String
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
-    module.add("FFI_VERSION", xla::API_VERSION)?;
+    module.add("FFI_VERSION", ffi::API_VERSION)?;
     module.add_function(wrap_pyfunction!(targets, module)?)?;
     module.add_function(wrap_pyfunction!(site_type, module)?)?;
     module.add_function(wrap_pyfunction!(get_settings, module)?)?;
     module.add_function(wrap_pyfunction!(set_settings, module)?)?;
-    rocm::register(module)?;
+    gpu::register(module)?;
     heap::register(module)?;
     staged::register(module)?;
     hosts::register(module)?;

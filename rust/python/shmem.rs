@@ -7,11 +7,11 @@ use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 
 use super::heap::PyDirectory;
-use crate::error::catch_panic;
-use crate::heap::{self, Directory};
-use crate::rocm::{Gpu, Session, library};
-use crate::shmem::{Handle, Notices, Operation, Pe, Request};
-use crate::{Error, Result, config::Place, ensure, mori, settings};
+use crate::core::error::catch_panic;
+use crate::gpu::{Gpu, Session, library};
+use crate::peers::{self, Directory, Notices};
+use crate::shmem::{Handle, Operation, Pe, Request};
+use crate::{Error, Result, core::config::Place, ensure, mori, settings};
 
 /// A handle as Python holds it.
 type Words = [u32; 8];
@@ -101,7 +101,7 @@ impl PyPe {
                 Some((ordinal, device_id)) => {
                     Session::init(pe, n_pes, size, directory, Gpu { ordinal, device_id })
                 }
-                None => Pe::init(pe, n_pes, size.unwrap_or(heap::DEFAULT_BYTES), directory),
+                None => Pe::init(pe, n_pes, size.unwrap_or(peers::DEFAULT_BYTES), directory),
             }
             .map_err(|error| error.on(Place::rank(pe)).during("shmem.init"))
         })

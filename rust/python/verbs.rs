@@ -2,11 +2,11 @@
 
 use pyo3::prelude::*;
 
-use crate::config::{self, Config, Layout, Overflow};
-use crate::cpu::element::Isa;
-use crate::cpu::workers;
+use crate::core::codec::Wire;
+use crate::core::config::{self, Config, Layout, Overflow};
+use crate::cpu::kernels::element::Isa;
+use crate::cpu::kernels::workers;
 use crate::handlers::fault;
-use crate::wire::Wire;
 use crate::{Error, Result};
 
 /// The attributes of `moeway._config.Config` that reach the handlers.

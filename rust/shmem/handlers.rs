@@ -7,9 +7,9 @@
 use bytemuck::Pod;
 
 use super::{Handle, Numbers, Operation, Pe, Request};
-use crate::error::catch_panic;
-use crate::tensor::{Tensor, TensorMut};
-use crate::xla::{Call, Memory, Target};
+use crate::core::error::catch_panic;
+use crate::core::tensor::{Tensor, TensorMut};
+use crate::ffi::{Call, Memory, Target};
 use crate::{Error, Result, ensure, target, threads};
 
 /// The targets for the CPU platform.

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::heap::{Heap, Window};
+use crate::peers::{Heap, Window};
 
 /// The memory of every PE, as one of them reaches it. Offsets mean the same on all.
 pub trait Memory: Send + Sync {

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::{Mutex, RwLock};
 
+use super::Memory;
 use super::memory::HostMemory;
-use super::{Memory, Team};
-use crate::config::Place;
-use crate::heap::{Allocator, BASE_ALIGNMENT, Directory};
+use crate::core::config::Place;
+use crate::peers::{Allocator, BASE_ALIGNMENT, Directory, Team};
 use crate::{Error, Result, ensure};
 
 /// The PEs of this process between their init and their finalize, by id.

@@ -5,9 +5,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Handle, Memory, Pe};
-use crate::config::choice;
-use crate::error::list;
-use crate::heap::{Atomic, Health};
+use crate::core::config::choice;
+use crate::core::error::list;
+use crate::peers::{Atomic, Health};
 use crate::{Error, Result, ensure};
 
 const VERSION: i32 = 1;

@@ -5,8 +5,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use bytemuck::Zeroable;
 
 use super::ticket::{Locator, Text};
-use crate::config::{MAX_DEVICES, Place};
-use crate::heap::{Atomic, Heap};
+use crate::core::config::{MAX_DEVICES, Place};
+use crate::peers::{Atomic, Heap};
 use crate::{Error, Result};
 
 /// The most parcels that a process can have lent at once.

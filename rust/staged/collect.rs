@@ -3,11 +3,11 @@
 use super::ticket::{self, TICKET_LEN, Ticket};
 use super::world::Device;
 use super::{Outcome, Request, gate, hosts, order, parcel};
-use crate::cpu::workers::Tasks;
-use crate::cpu::{Offer, Participant, check_mesh};
-use crate::heap::Segment;
-use crate::tensor::{DType, Shape, Tensor, TensorMut};
-use crate::xla::Deferred;
+use crate::core::tensor::{DType, Shape, Tensor, TensorMut};
+use crate::cpu::kernels::workers::Tasks;
+use crate::cpu::kernels::{Offer, Participant, check_mesh};
+use crate::ffi::Deferred;
+use crate::peers::Segment;
 use crate::{Result, ensure};
 
 pub(super) fn serve(

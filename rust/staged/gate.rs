@@ -15,9 +15,9 @@ use super::Request;
 use super::order::Order;
 use super::ticket::Ticket;
 use super::world::{Device, World};
-use crate::config::Place;
-use crate::heap::Health;
-use crate::xla::Launch;
+use crate::core::config::Place;
+use crate::ffi::Launch;
+use crate::peers::Health;
 use crate::{Error, Result, threads};
 
 const WATCH_INTERVAL: Duration = Duration::from_millis(500);

@@ -23,11 +23,11 @@ mod post;
 pub mod ticket;
 pub mod world;
 
-use crate::config::{Config, Place};
-use crate::error::catch_panic;
+use crate::core::config::{Config, Place};
+use crate::core::error::catch_panic;
+use crate::core::verb::Verb;
+use crate::ffi::{Call, Deferred, Launch, Memory, Target};
 use crate::handlers::identify;
-use crate::verb::Verb;
-use crate::xla::{Call, Deferred, Launch, Memory, Target};
 use crate::{Result, target, threads};
 
 /// The two targets of each verb.
@@ -109,7 +109,7 @@ fn start(verb: Verb, mut call: Call<'_>, step: Step) -> Result<()> {
         match catch_panic(|| step(&device, &request, site, &mut call)).map_err(named) {
             Ok(Outcome::Done) => call.complete_here(Ok(())),
             Ok(Outcome::Shared(error)) => {
-                crate::handlers::settle::wait_until_idle(&device.world.pids());
+                crate::cpu::settle::wait_until_idle(&device.world.pids());
                 device.world.quiet();
                 call.complete_here(Err(error));
                 // The peers may never make the launch's other calls.

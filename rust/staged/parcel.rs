@@ -9,9 +9,9 @@ use std::sync::atomic::{self, Ordering::SeqCst};
 use super::board::NUM_RECEIPTS;
 use super::ticket::{Locator, Ticket};
 use super::world::{Device, World};
-use crate::cpu::workers::Tasks;
-use crate::cpu::{Offer, Participant, Rows};
-use crate::heap::{Allocator, Segment};
+use crate::cpu::kernels::workers::Tasks;
+use crate::cpu::kernels::{Offer, Participant, Rows};
+use crate::peers::{Allocator, Segment};
 use crate::{Error, Result, ensure};
 
 /// The alignment of the arrays, and the room for the stamp.

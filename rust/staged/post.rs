@@ -5,10 +5,10 @@ use bytemuck::Zeroable;
 use super::ticket::{TICKET_LEN, Text, Ticket};
 use super::world::Device;
 use super::{Outcome, Request, gate, hosts, parcel};
-use crate::cpu::Participant;
-use crate::error::catch_panic;
-use crate::tensor::{DType, Shape, Tensor};
-use crate::xla::Deferred;
+use crate::core::error::catch_panic;
+use crate::core::tensor::{DType, Shape, Tensor};
+use crate::cpu::kernels::Participant;
+use crate::ffi::Deferred;
 use crate::{Result, ensure};
 
 pub(super) fn serve(

@@ -4,9 +4,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::config::Config;
-use crate::tensor::Shape;
-use crate::verb::Verb;
+use crate::core::config::Config;
+use crate::core::tensor::Shape;
+use crate::core::verb::Verb;
 use crate::{Error, Result};
 
 /// The int32 values of a ticket. Exported programs store this, so it never changes.

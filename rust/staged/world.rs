@@ -9,7 +9,7 @@ use super::board::Board;
 use super::gate::{self, GateState};
 use super::ledger::Ledger;
 use super::parcel::Store;
-use crate::heap::{self, Directory, Heap};
+use crate::peers::{self, Directory, Heap};
 use crate::{Error, Result, settings};
 
 /// The processes and CPU devices of a `jax.distributed` job.
@@ -79,7 +79,7 @@ pub(super) fn join() -> Result<&'static World> {
 
 impl World {
     fn new(job: Job) -> Result<Self> {
-        let size = settings::get().heap_size.unwrap_or(heap::DEFAULT_BYTES);
+        let size = settings::get().heap_size.unwrap_or(peers::DEFAULT_BYTES);
         let (own_idx, num_devices) = (job.process_idx, job.devices.len());
         let board_bytes = Board::num_bytes(job.num_processes, num_devices);
         let total = board_bytes + size;

@@ -4,14 +4,16 @@ use std::sync::{Arc, Once};
 
 use fastrand::Rng;
 use moeway::Result;
-use moeway::config::{Config, Layout, Overflow};
-use moeway::cpu::reference;
-pub use moeway::cpu::reference::{Array, PerRank, random_ids, routed};
-use moeway::heap::LocalDirectory;
-use moeway::rocm::hip::{Device, DeviceMemory, OwnedStream};
-use moeway::rocm::{DeviceArray, DropIn, Exchange, GridChoice, HeapSize, Members, Pe, Seat, join};
-use moeway::tensor::{DType, Float, Shape};
-use moeway::verb::Verb;
+use moeway::core::config::{Config, Layout, Overflow};
+use moeway::core::tensor::{DType, Float, Shape};
+use moeway::core::verb::Verb;
+use moeway::cpu::kernels::reference;
+pub use moeway::cpu::kernels::reference::{Array, PerRank, random_ids, routed};
+use moeway::gpu::driver::{Device, DeviceMemory, OwnedStream};
+use moeway::gpu::{
+    DeviceArray, DropIn, Exchange, GpuPe, GridChoice, HeapSize, Members, Seat, join,
+};
+use moeway::peers::LocalDirectory;
 
 pub const F32: DType = DType::Float(Float::F32);
 pub const BF16: DType = DType::Float(Float::Bf16);
@@ -72,7 +74,7 @@ pub fn assert_same(found: &PerRank, expected: &PerRank, what: &str) {
 /// One GPU and its stream.
 pub struct Gpu {
     pub stream: OwnedStream,
-    pub pe: Arc<Pe>,
+    pub pe: Arc<GpuPe>,
 }
 
 /// A call whose arrays are on the GPU.

@@ -3,11 +3,11 @@
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use moeway::config::Config;
-use moeway::rocm::{GridChoice, Heap, Members, Pe};
+use moeway::core::config::Config;
+use moeway::core::tensor::{DType, Float};
+use moeway::core::verb::Verb;
+use moeway::gpu::{GpuHeap, GpuPe, GridChoice, Members};
 use moeway::settings;
-use moeway::tensor::{DType, Float};
-use moeway::verb::Verb;
 
 use crate::cluster::*;
 
@@ -245,7 +245,7 @@ fn a_forged_routing_is_refused() {
 }
 
 /// Ranks 0 and 1 of three call `verb`, and `interfere` runs while they wait. Returns their error.
-fn without_rank_2(verb: Verb, interfere: impl Fn(&Pe)) -> String {
+fn without_rank_2(verb: Verb, interfere: impl Fn(&GpuPe)) -> String {
     let (mut cluster, config) = (Cluster::new(3, HEAP), config(3, 3, 6));
     let routing = cluster.check(Verb::Route, config, &ids([[0, 1, 2, 0]; 3]));
     let _absent = cluster.gpus.pop();
@@ -295,7 +295,7 @@ fn a_dead_rank_is_named_at_once() {
 
 #[test]
 fn a_stop_ends_every_wait() {
-    assert!(without_rank_2(Verb::Combine, Pe::stop).contains("ended the wait for rank 2"));
+    assert!(without_rank_2(Verb::Combine, GpuPe::stop).contains("ended the wait for rank 2"));
 }
 
 #[test]
@@ -318,15 +318,17 @@ fn a_heap_that_is_too_small_says_what_is_needed() {
 
 #[test]
 fn bad_worlds_and_grids_are_refused() {
-    let error = |outcome: moeway::Result<_>| outcome.map(drop::<Heap>).unwrap_err().to_string();
-    assert!(error(Heap::new(device(0), for_verbs(4096))).contains("at least 1M"));
+    let error = |outcome: moeway::Result<_>| outcome.map(drop::<GpuHeap>).unwrap_err().to_string();
+    assert!(error(GpuHeap::new(device(0), for_verbs(4096))).contains("at least 1M"));
     assert!(
-        error(Heap::new(device(0), for_verbs(1 << 40))).contains("XLA_PYTHON_CLIENT_MEM_FRACTION")
+        error(GpuHeap::new(device(0), for_verbs(1 << 40)))
+            .contains("XLA_PYTHON_CLIENT_MEM_FRACTION")
     );
 
-    let [small, large] = [1, 2].map(|size| Heap::new(device(size), for_verbs(size << 20)).unwrap());
+    let [small, large] =
+        [1, 2].map(|size| GpuHeap::new(device(size), for_verbs(size << 20)).unwrap());
     let cards = [small.card(), large.card()];
-    let unequal = Pe::connect(small, 0, &cards).err().unwrap().to_string();
+    let unequal = GpuPe::connect(small, 0, &cards).err().unwrap().to_string();
     assert_eq!(
         unequal,
         "ranks disagree: heap_size is 1048576 here, but 2097152 on PE 1"

@@ -4,8 +4,8 @@ use std::ffi::CStr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use moeway::rocm::hip::{Grid, Module};
-use moeway::rocm::{HeapSize, kernels, library};
+use moeway::gpu::driver::{Grid, Module};
+use moeway::gpu::{HeapSize, kernels, library};
 use moeway::settings;
 
 use crate::cluster::*;

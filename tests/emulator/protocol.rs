@@ -4,10 +4,10 @@ use std::thread::{scope, sleep};
 use std::time::Duration;
 
 use fastrand::Rng;
-use moeway::config::Config;
-use moeway::rocm::GridChoice;
-use moeway::tensor::DType;
-use moeway::verb::Verb;
+use moeway::core::config::Config;
+use moeway::core::tensor::DType;
+use moeway::core::verb::Verb;
+use moeway::gpu::GridChoice;
 
 use crate::cluster::*;
 

@@ -1,6 +1,6 @@
 //! The self-check passes the kernels as they are, and fails each one that leaves work undone.
 
-use moeway::rocm::self_check::{self, Depth};
+use moeway::gpu::self_check::{self, Depth};
 
 use crate::cluster::*;
 

@@ -3,13 +3,13 @@
 
 use bytemuck::Zeroable;
 use fastrand::Rng;
-use moeway::config::{Config, Layout};
-use moeway::mori::Quant;
-use moeway::rocm::hip::{DeviceMemory, Grid, Pinned};
-use moeway::rocm::{DropIn, HeapSize, abi};
+use moeway::core::codec::Quant;
+use moeway::core::config::{Config, Layout};
+use moeway::core::tensor::{DType, Float};
+use moeway::core::verb::Verb;
+use moeway::gpu::driver::{DeviceMemory, Grid, Pinned};
+use moeway::gpu::{DropIn, HeapSize, abi};
 use moeway::shmem::{Handle, Numbers};
-use moeway::tensor::{DType, Float};
-use moeway::verb::Verb;
 
 use crate::cluster::*;
 

@@ -4,9 +4,9 @@ use std::ptr::null_mut;
 
 use bytemuck::Zeroable;
 use hip_sys::hiprt::hipIpcMemHandle_t;
-use moeway::rocm::abi;
-use moeway::rocm::hip::{Caching, DeviceMemory, Grid, ImportedMemory, Module, OwnedStream};
-use moeway::rocm::kernels::{self, Kernels};
+use moeway::gpu::abi;
+use moeway::gpu::driver::{Caching, DeviceMemory, Grid, ImportedMemory, Module, OwnedStream};
+use moeway::gpu::kernels::{self, Kernels};
 use moeway::{Error, Result, hip};
 
 use crate::cluster::device;

@@ -1,11 +1,11 @@
 //! The kernels give the bits of the CPU back end.
 
 use fastrand::Rng;
-use moeway::config::{Config, Layout, Overflow};
-use moeway::rocm::GridChoice;
-use moeway::tensor::{DType, Float};
-use moeway::verb::Verb;
-use moeway::wire::Wire;
+use moeway::core::codec::Wire;
+use moeway::core::config::{Config, Layout, Overflow};
+use moeway::core::tensor::{DType, Float};
+use moeway::core::verb::Verb;
+use moeway::gpu::GridChoice;
 
 use crate::cluster::*;
 

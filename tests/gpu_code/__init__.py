@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from moeway import _rocm_install
+from moeway._backends.gpu import install as rocm_install
 from support import ROOT
 
 
@@ -17,7 +17,7 @@ def missing(what, remedy):
 
 def llvm(tool):
     """The path of a tool of ROCm's LLVM, or of LLVM 22."""
-    folders = [root / bin for root in _rocm_install.roots() for bin in ("llvm/bin", "lib/llvm/bin")]
+    folders = [root / bin for root in rocm_install.roots() for bin in ("llvm/bin", "lib/llvm/bin")]
     found = shutil.which(tool, path=os.pathsep.join(map(str, folders))) or shutil.which(
         f"{tool}-22"
     )

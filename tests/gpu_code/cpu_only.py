@@ -7,7 +7,8 @@ from jax.sharding import AbstractMesh
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from moeway import _doctor, rocm, shmem
+from moeway import rocm, shmem
+from moeway._cli import doctor
 
 REMEDY = "no GPU kernels; set ROCM_PATH"
 
@@ -43,6 +44,6 @@ def test_whatever_needs_the_kernels_says_how_to_get_them():
 
 def test_doctor_says_so_and_the_cpu_works(capsys, monkeypatch):
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", str(jax.device_count()))
-    _doctor.main([])
+    doctor.main([])
     output = capsys.readouterr().out
     assert REMEDY in output and "matches a dense computation" in output

@@ -48,7 +48,7 @@ def unbundle(bundle):
 
 
 def kernels_in_source():
-    text = "".join(path.read_text() for path in (ROOT / "native/kernels").glob("*.hip"))
+    text = "".join(path.read_text() for path in (ROOT / "native/kernels").rglob("*.hip"))
     return set(re.findall(r"^MOEWAY_KERNEL\((\w+)", text, re.MULTILINE))
 
 

@@ -9,7 +9,7 @@ import re
 from gpu_code import llvm, output, triton_environment
 from support import ROOT
 
-API = (ROOT / "rust/rocm/hip/api.rs").read_text()
+API = (ROOT / "rust/gpu/driver/hip/api.rs").read_text()
 C_TYPES = {
     "c_int": "int",
     "c_uint": "unsigned",

@@ -30,6 +30,6 @@ def test_its_hip_is_loaded(rocm):
 
 def test_its_compiler_is_taken_unless_rocm_path_names_another(rocm):
     package, env = rocm
-    command = sys.executable, ROOT / "python/moeway/_rocm_install.py"
+    command = sys.executable, ROOT / "python/moeway/_backends/gpu/install.py"
     assert output(*command, env=env) == f"{package}/lib/llvm/bin/clang++\n"
     assert output(*command, env={**env, "ROCM_PATH": str(package / "nothing")}) == "\n"

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import moeway
-from moeway import _hosts, shmem
+from moeway import shmem
+from moeway._backends.cpu import hosts as cpu_hosts
 from support import harness, hosts, launch
 
 _LISTENING = "0A"
@@ -117,7 +118,7 @@ def go_without_ucx():
     assert re.search(f"the mesh spans hosts, but in process 1 {remedy}", record.getMessage())
     with pytest.raises(Exception, match=remedy):
         round_trip("native")
-    return dict(_hosts.doctor())["UCX"]
+    return dict(cpu_hosts.doctor())["UCX"]
 
 
 def test_if_one_host_lacks_ucx_auto_takes_xla_everywhere_and_native_says_what_to_install():

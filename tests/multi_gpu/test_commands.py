@@ -8,7 +8,7 @@ import re
 import pytest
 
 import multi_gpu
-from moeway import _bench, _doctor
+from moeway._cli import bench, doctor
 from support import launch
 
 
@@ -19,9 +19,7 @@ def printed(main, *argv):
 
 
 def run_both():
-    return printed(_doctor.main), printed(
-        _bench.main, "gpu", "--shapes=tiny", "--rounds=1", "--json"
-    )
+    return printed(doctor.main), printed(bench.main, "gpu", "--shapes=tiny", "--rounds=1", "--json")
 
 
 # A simulator takes minutes over the sweep.

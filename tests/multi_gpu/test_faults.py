@@ -15,7 +15,8 @@ import pytest
 
 import moeway
 import multi_gpu
-from moeway import _rocm, mori, rocm
+from moeway import mori, rocm
+from moeway._backends.gpu import exchange as gpu
 from support import harness, launch, model
 
 
@@ -67,7 +68,7 @@ def lose_a_peer_between_the_verbs():
     combine = harness.Program(moeway.combine).jitted.lower(rows, routing).compile()
     if launch.index() == 1:
         # After this error it still joins XLA's gathers, but starts no kernel.
-        with mock.patch.object(_rocm, "_members", lambda *_: jnp.array([77], np.int32)):
+        with mock.patch.object(gpu, "_members", lambda *_: jnp.array([77], np.int32)):
             alone = harness.Program(first_half, jax.sharding.Mesh(jax.local_devices(), "ep"))
             assert "table of members" in raised(lambda: alone.jitted(x, ids))
         print(raised(lambda: combine(rows, routing)), flush=True)

@@ -12,7 +12,8 @@ import pytest
 
 import moeway
 import multi_gpu
-from moeway import _doctor, shmem
+from moeway import shmem
+from moeway._cli import doctor
 from support import ROOT, harness, launch
 
 
@@ -57,7 +58,7 @@ def start_shmem_and_ask_the_doctor():
     with pytest.raises(RuntimeError, match="self-check"):
         shmem.init(shmem.get_unique_id(), pe=0, n_pes=1)
     with contextlib.redirect_stdout(io.StringIO()) as output:
-        return _doctor.main([]), output.getvalue()
+        return doctor.main([]), output.getvalue()
 
 
 @on_the_emulator

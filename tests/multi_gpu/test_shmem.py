@@ -12,7 +12,8 @@ from mori import test_exported
 
 import moeway
 import multi_gpu
-from moeway import _private, mori, rocm, shmem
+from moeway import mori, rocm, shmem
+from moeway._jax import private
 from support import ROOT, TESTS, drop_in, harness, launch, pes
 
 #: Words from the names of the CPU's tests that are repeated here. The others write through host
@@ -35,7 +36,7 @@ def repeat_the_tests_of_the_cpu():
 
     def copy(array):
         """The host cannot view a GPU's memory."""
-        return view(array) if _private.is_tracing() else shmem.get(array, shmem.my_pe())[1]
+        return view(array) if private.is_tracing() else shmem.get(array, shmem.my_pe())[1]
 
     view, shmem.view = shmem.view, copy
     names = ("shmem/test_host", "shmem/test_jit", "mori/test_op", "mori/test_exported")

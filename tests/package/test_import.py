@@ -12,7 +12,8 @@ import pytest
 
 import moeway
 from moeway import __main__ as command_line
-from moeway import _demo, _doctor, _native, _startup
+from moeway import _native, _startup
+from moeway._cli import demo, doctor
 
 
 def python(*args, **env):
@@ -86,14 +87,14 @@ def these_devices(monkeypatch):
 
 
 def test_the_demo_fails_if_the_layer_is_wrong(these_devices, monkeypatch, capsys):
-    monkeypatch.setattr(_demo, "layer", lambda x, *_: x)
+    monkeypatch.setattr(demo, "layer", lambda x, *_: x)
     assert command_line.main(["demo"]) == 1
     assert "FAILED" in capsys.readouterr().out
 
 
 def test_the_doctor_prints_every_section_even_after_one_fails(these_devices, monkeypatch, capsys):
-    monkeypatch.setattr(_doctor, "SECTIONS", {"Broken": "os:no_such_name", **_doctor.SECTIONS})
+    monkeypatch.setattr(doctor, "SECTIONS", {"Broken": "os:no_such_name", **doctor.SECTIONS})
     assert command_line.main(["doctor"]) == 1
     report = capsys.readouterr().out
     assert report.count("FAILED") == 1 and "matches a dense computation" in report
-    assert [line for line in report.splitlines() if line[0] != " "] == list(_doctor.SECTIONS)
+    assert [line for line in report.splitlines() if line[0] != " "] == list(doctor.SECTIONS)

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import pytest
 
-from moeway import _namespaces, _native
+from moeway import _native
+from moeway._cli import namespaces
 from support import launch
 
 TWO_BY_TWO = (0, 0, 1, 1)
@@ -27,7 +28,7 @@ class Network:
     """Running hosts."""
 
     def __init__(self, made):
-        #: The `moeway._namespaces.Hosts`.
+        #: The `moeway._cli.namespaces.Hosts`.
         self.made = made
         #: The process that plays the wire, if that is slow and lossy.
         self.wire = None
@@ -70,7 +71,7 @@ def _obstacle():
         _native.ucx_library()
     except RuntimeError as error:
         return str(error)
-    return _namespaces.obstacle()
+    return namespaces.obstacle()
 
 
 @contextlib.contextmanager
@@ -80,7 +81,7 @@ def make(count=2, *, delay=0.0, loss=0.0):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(_obstacle())
     is_lossy = bool(delay or loss)
     with contextlib.ExitStack() as stack:
-        made = stack.enter_context(_namespaces.hosts(count, plugged=not is_lossy))
+        made = stack.enter_context(namespaces.hosts(count, plugged=not is_lossy))
         network = Network(made)
         if is_lossy:
             script = Path(__file__).with_name("wire.py")

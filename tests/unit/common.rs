@@ -1,6 +1,6 @@
 //! What several modules of tests start from.
 
-use moeway::config::{Config, Layout, Overflow};
+use moeway::core::config::{Config, Layout, Overflow};
 use proptest::test_runner::{self, RngSeed};
 
 /// Property tests draw the same cases on every run.

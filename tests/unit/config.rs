@@ -1,8 +1,8 @@
 //! The packed config.
 
 use moeway::Error;
-use moeway::config::{Config, Layout, MAX_ROWS, Overflow, PACKED_LEN, Place};
-use moeway::wire::Wire;
+use moeway::core::codec::Wire;
+use moeway::core::config::{Config, Layout, MAX_ROWS, Overflow, PACKED_LEN, Place};
 use proptest::prelude::*;
 use proptest::sample::select;
 

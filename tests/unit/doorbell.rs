@@ -7,7 +7,7 @@ use loom::cell::UnsafeCell;
 use loom::sync::atomic::{self, AtomicU32, Ordering};
 use loom::sync::{Condvar, Mutex};
 use loom::thread;
-use moeway::heap::doorbell::{Doorbell, Word};
+use moeway::peers::doorbell::{Doorbell, Word};
 
 /// A futex: the comparison and the sleep are one step for whoever wakes it.
 #[derive(Default)]

@@ -1,11 +1,11 @@
 //! The CPU handlers, on results that start as NaN and lie between guard bytes.
 
 use half::bf16;
-use moeway::config::{Config, Overflow};
-use moeway::handlers;
-use moeway::xla::sys::{
+use moeway::core::config::{Config, Overflow};
+use moeway::ffi::sys::{
     XLA_FFI_DataType_BF16 as BF16, XLA_FFI_DataType_F32 as F32, XLA_FFI_DataType_S32 as S32,
 };
+use moeway::handlers;
 use proptest::collection::vec;
 use proptest::prelude::*;
 

@@ -7,8 +7,8 @@ use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
-use moeway::xla::sys::*;
-use moeway::xla::{API_VERSION, Target};
+use moeway::ffi::sys::*;
+use moeway::ffi::{API_VERSION, Target};
 
 const GUARD_LEN: usize = 64;
 const GUARD_BYTE: u8 = 0xa5;

@@ -1,7 +1,7 @@
 //! The layer over XLA's C API: the handshake, the stages, buffers, futures and panics.
 
-use moeway::xla::sys::*;
-use moeway::xla::{Call, Memory};
+use moeway::ffi::sys::*;
+use moeway::ffi::{Call, Memory};
 use moeway::{Error, Result, ensure, target};
 
 use crate::fake_xla::{Array, Outcome, Site};

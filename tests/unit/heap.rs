@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use moeway::heap::{
+use moeway::peers::{
     Allocator, Atomic, BASE_ALIGNMENT, Health, Heap, LocalDirectory, Process, Segment, Window,
 };
 use moeway::{Error, settings};

@@ -2,9 +2,9 @@
 
 use bytemuck::{Pod, cast_slice, pod_read_unaligned};
 use half::{bf16, f16};
-use moeway::cpu::element::{Element, Isa, Sum};
-use moeway::cpu::kernels;
-use moeway::wire::Wire;
+use moeway::core::codec::Wire;
+use moeway::cpu::kernels::arithmetic;
+use moeway::cpu::kernels::element::{Element, Isa, Sum};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -18,15 +18,15 @@ fn results<E: Element>(isa: Isa, rows: &[E], weights: [f32; 3]) -> Vec<Vec<u8>> 
     let len = rows.len() / 3;
     let terms = [0, 1, 2].map(|idx| (E::Sum::from_f32(weights[idx]), &rows[idx * len..][..len]));
     let (first, mut out) = (terms[0].1, vec![E::zeroed(); len]);
-    let mut results = vec![bytes(&[kernels::dot(isa, first, terms[1].1)])];
-    kernels::weighted_sum(isa, &terms, &mut out);
+    let mut results = vec![bytes(&[arithmetic::dot(isa, first, terms[1].1)])];
+    arithmetic::weighted_sum(isa, &terms, &mut out);
     results.push(bytes(&out));
-    kernels::scale(isa, terms[0].0, first, &mut out);
+    arithmetic::scale(isa, terms[0].0, first, &mut out);
     results.push(bytes(&out));
     for wire in [Wire::Fp8, Wire::Fp4] {
         let mut encoded = vec![0xff; wire.encoded_bytes(len)];
-        kernels::encode(isa, wire, first, &mut encoded);
-        kernels::decode(isa, wire, &encoded, &mut out);
+        arithmetic::encode(isa, wire, first, &mut encoded);
+        arithmetic::decode(isa, wire, &encoded, &mut out);
         results.push(bytes(&out));
     }
     results
@@ -101,7 +101,7 @@ fn a_streamed_copy_writes_its_range_at_any_alignment_and_nothing_else() {
     let from: Vec<u8> = (1..=255).collect();
     for (start, len) in (0..64).flat_map(|start| (0..200).map(move |len| (start, len))) {
         let (mut got, mut wanted) = ([0; 300], [0; 300]);
-        moeway::cpu::cache::stream(&from[3..][..len], &mut got[start..][..len]);
+        moeway::cpu::kernels::cache::stream(&from[3..][..len], &mut got[start..][..len]);
         wanted[start..][..len].copy_from_slice(&from[3..][..len]);
         assert_eq!(got, wanted);
     }

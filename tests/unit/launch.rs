@@ -1,7 +1,7 @@
 //! Launches are told apart even if XLA gives them one run id.
 
-use moeway::xla::sys::XLA_FFI_ExecutionStage_INITIALIZE;
-use moeway::xla::{Call, Launches, Memory};
+use moeway::ffi::sys::XLA_FFI_ExecutionStage_INITIALIZE;
+use moeway::ffi::{Call, Launches, Memory};
 use moeway::{Result, ensure, target};
 use parking_lot::Mutex;
 

@@ -1,9 +1,9 @@
 //! The routing plan, against one that is written for clarity alone.
 
 use moeway::Error;
-use moeway::config::{Config, Layout, Overflow, Place};
-use moeway::plan::{self, NOWHERE, Slot, Tables, Tally};
-use moeway::verb::Sizes;
+use moeway::core::config::{Config, Layout, Overflow, Place};
+use moeway::core::plan::{self, NOWHERE, Slot, Tables, Tally};
+use moeway::core::verb::Sizes;
 use proptest::collection::vec;
 use proptest::prelude::*;
 

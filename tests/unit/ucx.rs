@@ -6,8 +6,8 @@ use std::thread;
 use std::time::Duration;
 
 use moeway::Error;
-use moeway::heap::{Atomic, Card, Deadline, Health, Segment, Window};
-use moeway::ucx::{Interface, Network};
+use moeway::peers::ucx::{Interface, Network};
+use moeway::peers::{Atomic, Card, Deadline, Health, Segment, Window};
 
 const SIZE: usize = 80 << 20;
 

@@ -1,6 +1,6 @@
 //! The small floating-point formats. tests/contract compares them with ml_dtypes.
 
-use moeway::wire::{E2M1, E4M3, Minifloat, Wire};
+use moeway::core::codec::{E2M1, E4M3, Minifloat, Wire};
 use proptest::prelude::*;
 
 use crate::common::seeded;

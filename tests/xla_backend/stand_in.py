@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax._src.lax.parallel import ragged_all_to_all_p
 from jax.interpreters import mlir
 
-from moeway import _xla
-from moeway._compat import usual_promotion
+from moeway._backends import xla
+from moeway._jax.compat import usual_promotion
 
 #: What fills the result of a call that XLA leaves undefined.
 GARBAGE = 91
@@ -50,5 +50,5 @@ def install_primitive():
 
 def pytest_configure():
     install_primitive()
-    real = _xla.for_platform
-    _xla.for_platform = lambda *args: functools.partial(real(*args), ragged=True)
+    real = xla.for_platform
+    xla.for_platform = lambda *args: functools.partial(real(*args), ragged=True)

@@ -12,8 +12,9 @@ from jax._src.interpreters.mlir import ModuleContext
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from moeway import _lowering, _xla
-from moeway._xla import doctor, faults
+from moeway._backends import lowering, xla
+from moeway._backends.xla import faults
+from moeway._cli import doctor_xla as doctor
 from support import harness, inputs, reference
 
 X, GOOD = np.ones((4, 3), np.float32), np.array([[0], [1], [0], [1]], np.int32)
@@ -41,13 +42,13 @@ def custom_calls(backend, platform):
 
 def reporting(monkeypatch, report):
     """A layer of two groups of two ranks, which reports faults as an accelerator would."""
-    implementation = functools.partial(_xla.exchange, ragged=False, report=report)
-    monkeypatch.setattr(_xla, "for_platform", lambda *_: implementation)
+    implementation = functools.partial(xla.exchange, ragged=False, report=report)
+    monkeypatch.setattr(xla, "for_platform", lambda *_: implementation)
     return harness.Program(functools.partial(layer, capacity=1), harness.mesh(dp=2, ep=2))
 
 
 def test_auto_falls_back_and_logs_once(caplog):
-    _lowering._log_fallback.cache_clear()
+    lowering._log_fallback.cache_clear()
     assert custom_calls("xla", "tpu") == {"ragged_all_to_all"}
     assert "moeway_dispatch" in custom_calls("auto", "cpu")
     assert not caplog.messages

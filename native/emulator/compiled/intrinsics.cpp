@@ -1,7 +1,7 @@
 // The GPU's intrinsics, for the kernels as the GPU compiler optimised them; see retarget.py.
 // An intrinsic that is missing here fails the link, which names it.
 
-#include "../../kernels/abi.h"
+#include "../../kernels/common/abi.h"
 
 #define COMPILED_KERNEL(name, Args)       \
   extern "C" void name(const Args& args); \

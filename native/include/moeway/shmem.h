@@ -60,7 +60,7 @@ MOEWAY_DEVICE void copy_share(void* to, const void* from, u64 num_bytes, u64 idx
   for (u64 at = whole + idx; at < num_bytes; at += size) out[at] = in[at];
 }
 
-// One PE's view of the symmetric heap. rust/rocm/abi.rs holds the same layout.
+// One PE's view of the symmetric heap. rust/gpu/abi.rs holds the same layout.
 struct World {
   u8* const* heaps;  // Each PE's heap, as this GPU addresses it.
   u8* heap;

@@ -1,5 +1,5 @@
 // How a running kernel and the host hear from each other, and the one way in which kernels wait.
-// rust/rocm/abi.rs holds the same layouts.
+// rust/gpu/abi.rs holds the same layouts.
 #pragma once
 
 #include "hardware.h"

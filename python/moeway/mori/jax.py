@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from moeway import _effects, _native, shmem
+from moeway import _native, shmem
 from moeway._config import FLOATS
+from moeway._jax import effects
 from moeway.mori import shmem as mori_shmem
 from moeway.mori.cpp import EpDispatchCombineConfig
 from moeway.shmem import _gpu
@@ -164,8 +165,8 @@ def _target(call: str, platform: str | None) -> str:
     raise NotImplementedError("moeway.mori does not run on this platform; moeway.dispatch does")
 
 
-def _new_call(call: str) -> _effects.Call:
-    return _effects.Call(
+def _new_call(call: str) -> effects.Call:
+    return effects.Call(
         f"moeway_mori_{call}",
         lambda platform: _target(call, platform),
         f"mori's {call} has no derivative: give it a jax.custom_vjp, or use moeway.dispatch and "

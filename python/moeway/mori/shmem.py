@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from moeway import _effects, shmem
+from moeway import shmem
+from moeway._jax import effects
 from moeway._settings import parse_size
 from moeway.shmem import _session
 
@@ -123,7 +124,7 @@ def shmem_buffer_deregister(ptr: int, size: int) -> int:
 
 
 def _array_at(ptr: int) -> tuple[shmem.SymmetricArray, int]:
-    _effects.finish()
+    effects.finish()
     found = _session.current().array_at(ptr) if 0 <= ptr < 1 << 64 else None
     if found is None:
         raise ValueError(f"{ptr:#x} is not in a block of this rank's heap; was it freed?")

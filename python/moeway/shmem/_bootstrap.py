@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 import jax
 
-from moeway import _native, _private
+from moeway import _native
+from moeway._jax import private
 
 _MAGIC = b"moeway-id-1:"
 _ID_BYTES = 128
@@ -30,7 +31,7 @@ def get_unique_id() -> bytes:
     notices = _native.ShmemNotices()
     card = notices.card()
     unique_id = (_MAGIC + bytes([len(card)]) + card).ljust(_ID_BYTES, b"\0")
-    if _private.distributed_place():
+    if private.distributed_place():
         _store_of(unique_id).publish("made", b"1")
     with _lock:
         _made.append(notices)
@@ -39,15 +40,15 @@ def get_unique_id() -> bytes:
 
 
 @contextlib.contextmanager
-def by_unique_id(unique_id: bytes) -> Iterator[_private.Directory]:
+def by_unique_id(unique_id: bytes) -> Iterator[private.Directory]:
     """The directory of an id, for the time of one `init`."""
     unique_id = bytes(memoryview(unique_id))
     if len(unique_id) != _ID_BYTES or not unique_id.startswith(_MAGIC):
         raise ValueError("unique_id is not the 128 bytes that shmem.get_unique_id() returned")
     card = unique_id[len(_MAGIC) + 1 :][: unique_id[len(_MAGIC)]]
     notices = _native.ShmemNotices.open(card)
-    directories: list[_private.Directory] = [notices] if notices else []
-    if _private.distributed_place() and _store_of(unique_id).lookup("made"):
+    directories: list[private.Directory] = [notices] if notices else []
+    if private.distributed_place() and _store_of(unique_id).lookup("made"):
         directories.append(_store_of(unique_id))
     if not directories:
         raise RuntimeError(
@@ -61,9 +62,9 @@ def by_unique_id(unique_id: bytes) -> Iterator[_private.Directory]:
 
 
 @contextlib.contextmanager
-def by_name(name: str, pe: int, n_pes: int) -> Iterator[_private.Directory]:
+def by_name(name: str, pe: int, n_pes: int) -> Iterator[private.Directory]:
     """The directory of the next `init` that the PEs of this job make under `name`."""
-    is_distributed = _private.distributed_place() is not None
+    is_distributed = private.distributed_place() is not None
     # Only threads can meet without it, and each of those needs a device.
     if not is_distributed and n_pes > jax.local_device_count():
         raise RuntimeError(
@@ -73,7 +74,7 @@ def by_name(name: str, pe: int, n_pes: int) -> Iterator[_private.Directory]:
     # Keys are written once, so each init has its own. This PE need not have been in the last one.
     for serial in itertools.count():
         prefix = f"shmem/{name}/{serial}"
-        directory = _private.KeyValueStore(prefix) if is_distributed else _InProcess(prefix)
+        directory = private.KeyValueStore(prefix) if is_distributed else _InProcess(prefix)
         if not (directory.lookup(f"tried/{pe}") or directory.lookup("over")):
             break
     directory.publish(f"tried/{pe}", b"1")
@@ -88,8 +89,8 @@ def by_name(name: str, pe: int, n_pes: int) -> Iterator[_private.Directory]:
         directory.publish("over", b"1")
 
 
-def _store_of(unique_id: bytes) -> _private.KeyValueStore:
-    return _private.KeyValueStore(f"shmem-id/{hashlib.sha256(unique_id).hexdigest()}")
+def _store_of(unique_id: bytes) -> private.KeyValueStore:
+    return private.KeyValueStore(f"shmem-id/{hashlib.sha256(unique_id).hexdigest()}")
 
 
 def _forget_ids() -> None:
@@ -100,7 +101,7 @@ def _forget_ids() -> None:
 class _All:
     """Writes to every directory, so that a peer needs only one of them."""
 
-    def __init__(self, directories: list[_private.Directory]) -> None:
+    def __init__(self, directories: list[private.Directory]) -> None:
         self._directories = directories
         self.coordinator = getattr(directories[-1], "coordinator", None)
 

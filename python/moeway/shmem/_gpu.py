@@ -6,14 +6,15 @@ from typing import Literal, TypeAlias
 
 import jax
 
-from moeway import _native, _rocm_world
+from moeway import _native
+from moeway._backends.gpu import world as gpu_world
 
 Device: TypeAlias = 'jax.Device | int | Literal["cpu", "current"] | None'
 
 
 def choose(device: Device) -> tuple[int, int | None] | None:
     """HIP's ordinal of the GPU, and the JAX device that stands for it; `None` for host memory."""
-    is_emulated = _rocm_world.is_emulated()
+    is_emulated = gpu_world.is_emulated()
     if device == "cpu":
         return None
     # Looking for a GPU starts JAX or HIP, which a program on the host may never need.
@@ -27,7 +28,7 @@ def choose(device: Device) -> tuple[int, int | None] | None:
     if isinstance(device, jax.Device):
         if device.process_index != device.client.process_index():
             raise ValueError(f"{device} belongs to another process")
-        return (_rocm_world.ordinal(device), device.id) if device in _rocm_world.devices() else None
+        return (gpu_world.ordinal(device), device.id) if device in gpu_world.devices() else None
     if device == "current":
         if not _has_usable_gpu():
             return None
@@ -50,7 +51,7 @@ def _has_usable_gpu() -> bool:
 
 def target(platform: str | None, name: str) -> str | None:
     """The custom call that runs `name` on a GPU, if that is what `platform` has."""
-    if platform == "cpu" and _rocm_world.is_emulated():
+    if platform == "cpu" and gpu_world.is_emulated():
         return f"moeway_emulated_{name}"
     return f"moeway_rocm_{name}" if platform == "rocm" else None
 

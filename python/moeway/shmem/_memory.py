@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from numpy.typing import DTypeLike
 
-from moeway import _effects, _native, _private
+from moeway import _native
+from moeway._jax import effects, private
 from moeway.shmem import _session
 from moeway.shmem._array import SymmetricArray, as_shape, words
 from moeway.shmem._request import as_integer
@@ -30,7 +31,7 @@ def malloc(
     num_bytes = math.prod(shape) * dtype.itemsize
     if num_bytes >= 1 << 63 or not 0 < operator.index(alignment) < 1 << 63:
         raise ValueError(f"cannot allocate {num_bytes} bytes with an alignment of {alignment}")
-    _effects.finish()
+    effects.finish()
     element, label = (dtype.itemsize, dtype.kind == "i"), f"{dtype}{list(shape)}"
     handle = _session.current().malloc(num_bytes, element, alignment, label)
     return SymmetricArray(np.array(handle, np.uint32), shape, dtype)
@@ -39,7 +40,7 @@ def malloc(
 def free(array: SymmetricArray) -> None:
     """Frees an array on every PE. All must call it, with the same array."""
     _ensure_on_host("free")
-    _effects.finish()
+    effects.finish()
     handle = words(array)
     _native.ShmemPe.owner_of(handle).free(handle)
 
@@ -76,12 +77,12 @@ class _Bytes:
 
 def _locate(array: SymmetricArray, pe: int | None) -> tuple[_native.ShmemPe, int, bool]:
     _ensure_on_host("ptr or shmem.view")
-    _effects.finish()
+    effects.finish()
     handle = words(array)
     owner = _native.ShmemPe.owner_of(handle)
     return owner, *owner.address(handle, owner.my_pe if pe is None else as_integer("pe", pe))
 
 
 def _ensure_on_host(name: str) -> None:
-    if _private.is_tracing():
+    if private.is_tracing():
         raise TypeError(f"shmem.{name} would run only once, as JAX traces; call it outside jit")

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from moeway import _private
+from moeway._jax import private
 from moeway.shmem._array import SymmetricArray, as_shape, checked
 from moeway.shmem._atomics import word_dtype
 from moeway.shmem._request import COMPARISONS, UPDATES, Integer, Request, ensure_fits
@@ -145,7 +145,7 @@ def _kind(dtype: np.dtype) -> int:
 
 
 def _ensure_traceable(array: SymmetricArray) -> None:
-    if _private.is_tracing() and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+    if private.is_tracing() and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         raise TypeError(
             f"inside jit, put and get need jax_enable_x64 for an array of {array.dtype}; "
             "signals and atomics do not"

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from moeway import _effects, _native, _private
+from moeway import _native
+from moeway._jax import effects, private
 from moeway.shmem import _gpu, _session
 from moeway.shmem._array import SymmetricArray, checked, words
 
@@ -55,11 +56,11 @@ class Request:
             _number("expected", self.expected, self.word),
             _number("signal_offset", self.signal_offset, _INT64),
         ]
-        run = self._trace if _private.is_tracing() else self._run_on_host
+        run = self._trace if private.is_tracing() else self._run_on_host
         return run(packed, numbers)
 
     def _run_on_host(self, packed: Sequence[int], numbers: list) -> tuple[list, np.ndarray]:
-        _effects.finish()
+        effects.finish()
         handles = [words(array) for array in self.arrays]
         pe = _native.ShmemPe.owner_of(handles[0]) if handles else _session.current()
         output = np.empty(*self.output)
@@ -144,7 +145,7 @@ def _target(platform: str | None) -> str:
 
 
 #: Takes the numbers, the handles and the input, and gives the handles and the output.
-_call = _effects.Call(
+_call = effects.Call(
     "moeway_shmem",
     _target,
     "no derivative passes through symmetric memory: put jax.lax.stop_gradient(value), "

@@ -4,7 +4,8 @@ import operator
 import threading
 import weakref
 
-from moeway import _effects, _native, _private
+from moeway import _native
+from moeway._jax import effects, private
 from moeway._settings import parse_size
 from moeway.shmem import _bootstrap, _gpu
 
@@ -41,7 +42,7 @@ def init(
     if threading.current_thread() in _pes:
         raise RuntimeError("this thread is a PE already; call shmem.finalize() first")
     if pe is None or n_pes is None:
-        place = _private.distributed_place()
+        place = private.distributed_place()
         if place is None or pe is not None or n_pes is not None:
             raise ValueError(
                 "shmem.init needs both pe and n_pes, or neither after jax.distributed.initialize"
@@ -69,7 +70,7 @@ def finalize() -> None:
     It does nothing if there is no PE, and waits for nobody after a collective call has failed.
     """
     if thread := _owner():
-        _effects.finish()
+        effects.finish()
         _pes.pop(thread).finalize()
 
 
@@ -102,7 +103,7 @@ def barrier_on_stream(stream: object = None) -> None:
 
     With the arrays in host memory, it waits at once.
     """
-    _effects.finish()
+    effects.finish()
     current().barrier_on_stream(_gpu.as_handle("stream", stream))
 
 

@@ -2,10 +2,10 @@
 //!
 //! A bundle is a header, the numbers of the tokens, and then their rows of each array, packed.
 
-use crate::cpu::{Offer, Rows};
-use crate::heap::{Segment, Window};
+use crate::core::tensor::cast;
+use crate::cpu::kernels::{Offer, Rows};
+use crate::peers::{Segment, Window};
 use crate::staged::parcel::LINE;
-use crate::tensor::cast;
 use crate::{Error, Result};
 
 /// Rows are packed this many bytes at a time, so that they are still in the cache as they are sent.

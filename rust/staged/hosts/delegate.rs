@@ -8,13 +8,13 @@ use super::Crossing;
 use super::bundle::{self, Bundle, CHUNK_BYTES, Outgoing};
 use super::mailbox::Topic;
 use crate::Result;
-use crate::cpu::element::Sum;
-use crate::cpu::workers::Tasks;
-use crate::cpu::{Offer, Rows};
-use crate::plan::{NOWHERE, Slot};
+use crate::core::plan::{NOWHERE, Slot};
+use crate::core::tensor::{Shape, Tensor, TensorMut, cast, cast_mut};
+use crate::core::verb::{Verb, float};
+use crate::cpu::kernels::element::Sum;
+use crate::cpu::kernels::workers::Tasks;
+use crate::cpu::kernels::{Offer, Rows};
 use crate::staged::parcel::LINE;
-use crate::tensor::{Shape, Tensor, TensorMut, cast, cast_mut};
-use crate::verb::{Verb, float};
 use crate::{ensure, with_element};
 
 /// What another host has worked out for this device.
@@ -214,7 +214,7 @@ fn add_partial_sums(
     }
     per_token[0].bytes = bytemuck::cast_slice(&slots);
     with_element!(float(result.shape)?, E => {
-        type Weight = <E as crate::cpu::element::Element>::Sum;
+        type Weight = <E as crate::cpu::kernels::element::Element>::Sum;
         let mut weights: Vec<Weight>;
         if let Some(operand) = per_token.get_mut(1) {
             weights = cast(operand.bytes)?.to_vec();

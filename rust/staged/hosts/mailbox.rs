@@ -6,8 +6,8 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::handlers::settle;
-use crate::heap::{Atomic, Window};
+use crate::cpu::settle;
+use crate::peers::{Atomic, Window};
 use crate::staged::ticket::{Locator, Ticket};
 use crate::staged::world::Device;
 use crate::staged::{Request, gate};

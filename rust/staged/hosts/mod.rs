@@ -15,18 +15,17 @@ mod bundle;
 mod delegate;
 pub mod mailbox;
 mod spread;
-pub mod topology;
 
+use crate::peers::topology::Topology;
 use mailbox::{Mail, Topic};
-use topology::Topology;
 
 use super::ticket::Ticket;
 use super::world::Device;
 use super::{Outcome, Request, parcel};
-use crate::cpu::{Offer, Participant};
-use crate::heap::Segment;
-use crate::tensor::{Tensor, TensorMut};
-use crate::verb::Verb;
+use crate::core::tensor::{Tensor, TensorMut};
+use crate::core::verb::Verb;
+use crate::cpu::kernels::{Offer, Participant};
+use crate::peers::Segment;
 use crate::{Error, Result};
 
 /// Where the devices that hold `tickets` are. They are connected.

@@ -4,10 +4,10 @@ use super::Crossing;
 use super::bundle::{self, Bundle, Outgoing};
 use super::mailbox::Topic;
 use crate::Result;
-use crate::cpu::{Offer, foreign_routing};
+use crate::core::tensor::{Tensor, TensorMut, cast};
+use crate::core::verb::Verb;
+use crate::cpu::kernels::{Offer, foreign_routing};
 use crate::staged::{Outcome, collect};
-use crate::tensor::{Tensor, TensorMut, cast};
-use crate::verb::Verb;
 
 pub(super) fn pull(
     crossing: &Crossing<'_>,

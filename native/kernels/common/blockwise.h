@@ -1,0 +1,60 @@
+// The drop-in's quantisation, with the bits of rust/cpu/kernels/quant.rs: a row has 56 blocks,
+// whatever its width. A staged row holds the codes of the round's columns, and then the scales of
+// all blocks.
+#pragma once
+
+#include "rows.h"
+
+namespace moeway {
+
+constexpr u32 kRowBlocks = 56;
+
+// Calls `body(i, block)` for each value of a share. Those past the row's end take its last block.
+template <class Body>
+MOEWAY_DEVICE void for_each_block(const Share& share, Body body) {
+  u32 block = share.column / share.block_len, within = share.column % share.block_len;
+  MOEWAY_UNROLL
+  for (u32 i = 0; i < kPerLane; ++i) {
+    body(i, min(block, kRowBlocks - 1));
+    within = within + 1 == share.block_len ? 0 : within + 1;
+    block += within == 0;
+  }
+}
+
+template <class F, class Small>
+struct Blockwise {
+  using Format = F;
+  using Codes = typename Quantised<F, Small>::Codes;
+  static constexpr bool kQuantised = true;
+
+  Codes codes = 0;
+  float scales[kPerLane] = {};
+  // Whether the share lies in one block, as it does at the usual widths.
+  bool has_one_scale = true;
+
+  MOEWAY_DEVICE static u64 codes_at(const Share& share) {
+    return share.begin / kPerLane * sizeof(Codes);
+  }
+  MOEWAY_DEVICE static u64 scale_at(u64 width, u32 block) {
+    return ceil_div(width, kPerLane) * sizeof(Codes) + block * sizeof(float);
+  }
+
+  MOEWAY_DEVICE void load(const u8* row, const Share& share) {
+    has_one_scale = share.block_len % kPerLane == 0;
+    if (share.count == 0) return;
+    codes = load_streaming<Codes>(row + codes_at(share));
+    for_each_block(share, [&](u32 i, u32 block) {
+      if (i == 0 || !has_one_scale)
+        scales[i] = load_streaming<float>(row + scale_at(share.width, block));
+    });
+  }
+
+  MOEWAY_DEVICE typename F::Wide get(u32 i) const {
+    const u32 code = codes >> (i * Small::kBits);
+    // Only the direct cast writes this code.
+    if (Small::kBits == 8 && (code & 0x7f) == 0x7f) return __builtin_nanf("");
+    return restored<F, Small>(code, has_one_scale ? scales[0] : scales[i]);
+  }
+};
+
+}  // namespace moeway

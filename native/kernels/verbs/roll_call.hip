@@ -1,0 +1,17 @@
+// roll call: a round that moves no rows. It leaves every member with the fault that any of them
+// holds, so that their hosts raise it together. It takes one block.
+
+#include "../common/team.h"
+
+namespace moeway::roll_call {
+
+MOEWAY_KERNEL(moeway_roll_call, Call) {
+  const Team team(args);
+  team.post(kOpen, {});
+  team.await(kOpen);
+  team.post(kClose, {});
+  team.await(kClose);
+  team.conclude();
+}
+
+}  // namespace moeway::roll_call

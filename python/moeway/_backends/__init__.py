@@ -1,0 +1,1 @@
+"""The back ends that the primitives lower to, and the choice between them."""

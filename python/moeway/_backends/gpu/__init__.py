@@ -1,0 +1,1 @@
+"""The native back end on AMD GPUs."""

@@ -1,0 +1,103 @@
+"""Connects the GPUs of all processes to each other, once."""
+
+import itertools
+import os
+import threading
+
+import jax
+
+from moeway import _native
+from moeway._jax import private
+
+_lock = threading.Lock()
+_attempts = itertools.count()
+#: Empty until the first attempt to connect; then why the GPUs cannot serve, or `None`.
+_outcome: list[str | None] = []
+
+
+def is_emulated() -> bool:
+    """Whether `MOEWAY_HIP_LIBRARY` names the emulator, which then serves JAX's CPU devices."""
+    return bool(os.environ.get("MOEWAY_HIP_LIBRARY")) and _native.rocm_library()[2]
+
+
+def hip_library() -> str:
+    """The name under which `ctypes.CDLL` finds the copy of HIP that moeway uses."""
+    return _native.rocm_library()[0]
+
+
+def devices() -> list[jax.Device]:
+    """The GPUs of all processes, in the order of their PE numbers."""
+    platform = "cpu" if is_emulated() else "rocm"
+    try:
+        found = jax.devices(platform)
+    except RuntimeError:
+        return []
+    return sorted(found, key=lambda device: (device.process_index, device.id))
+
+
+def ordinal(device: jax.Device) -> int:
+    """HIP's number for one of this process's devices."""
+    if is_emulated():
+        return jax.local_devices(backend="cpu").index(device)
+    return device.local_hardware_id
+
+
+def obstacle() -> str | None:
+    """Why the kernels cannot serve, if so. It connects the GPUs, unless there are none here
+    because the process only lowers a program."""
+    try:
+        _native.rocm_architectures()
+    except RuntimeError as error:
+        return str(error)
+    with _lock:
+        if not _outcome and devices():
+            _attempt()
+        return _outcome[0] if _outcome else None
+
+
+def connect() -> None:
+    """Gives each GPU its heap, lets it address the heaps of the others, and checks its kernels.
+
+    Lowering a verb does this, so only a program that was lowered elsewhere, as by `jax.export`,
+    needs the call. Every process must make it. Once it has succeeded, it does nothing.
+    """
+    _native.rocm_architectures()
+    if not devices():
+        raise RuntimeError("JAX has no AMD GPU; `python -m moeway doctor` says what is missing")
+    with _lock:
+        if _outcome != [None] and (reason := _attempt()):
+            raise RuntimeError(f"the GPUs cannot be connected: {reason}")
+
+
+def _attempt() -> str | None:
+    everyone = devices()
+    own = [
+        (device.id, pe_idx, ordinal(device))
+        for pe_idx, device in enumerate(everyone)
+        if device.process_index == device.client.process_index()
+    ]
+    prefix = f"rocm/{next(_attempts)}"
+    directory = private.KeyValueStore(prefix) if len(own) < len(everyone) else None
+    _outcome[:] = [_native.rocm_connect(own, len(everyone), directory)]
+    return _outcome[0]
+
+
+def set_blocking(blocking: bool) -> None:
+    """Makes each call wait for its kernels and raise its own error, as on the CPU.
+
+    It is slow, and meant for finding the call at fault. All processes must agree on it.
+    `MOEWAY_GPU_BLOCKING=1` gives the starting value.
+    """
+    _native.rocm_set_blocking(blocking)
+
+
+def check() -> None:
+    """Waits for the calls that have reached the GPUs, and raises the error of any.
+
+    Call it after `jax.block_until_ready`. Make the call in every process, or the next launch
+    raises the error again.
+    """
+    _native.rocm_settle()
+
+
+set_blocking(os.environ.get("MOEWAY_GPU_BLOCKING", "0") not in ("", "0"))

@@ -1,0 +1,46 @@
+"""The back end made of XLA's own collectives, which runs on every platform."""
+
+import functools
+
+from moeway._backends.device import Arrays, Device, Types, per_device
+from moeway._backends.xla import faults, plan, rows
+from moeway._backends.xla.transport import Transport
+from moeway._config import Config, Verb
+from moeway._jax.compat import usual_promotion
+
+#: The platforms whose compiler has `ragged_all_to_all`, and that can call back into Python.
+ACCELERATORS = ("cuda", "rocm", "tpu")
+
+
+@usual_promotion()
+def exchange(
+    verb: Verb,
+    config: Config,
+    operands: Arrays,
+    results: Types,
+    *,
+    ragged: bool,
+    report: faults.Report,
+) -> Arrays:
+    """Computes any of the primitives. `for_platform` fixes the two options."""
+
+    def on_device(verb: Verb, device: Device, operands: Arrays, results: Types) -> Arrays:
+        if verb == "route":
+            return plan.route(config, device, operands[0], report)
+        source, slots, *arrays = operands
+        transport = Transport(config, ragged, device.place[0], source, slots)
+        compute = {"dispatch": rows.dispatch, "combine": rows.combine, "dot": rows.dot}[verb]
+        return compute(transport, arrays, results)
+
+    # XLA can neither partition a ragged exchange nor a callback, so every axis is made manual.
+    return per_device(on_device)(verb, config, operands, results)
+
+
+def for_platform(platform: str | None, can_call_back: bool) -> functools.partial[Arrays]:
+    """The back end with the best exchange, and the best way to raise, that a platform allows."""
+    report: faults.Report = faults.by_nan_alone
+    if platform == "cpu":
+        report = faults.by_handler
+    elif platform in ACCELERATORS and can_call_back:
+        report = faults.by_callback
+    return functools.partial(exchange, ragged=platform in ACCELERATORS, report=report)

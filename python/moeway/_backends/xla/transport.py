@@ -1,0 +1,133 @@
+"""Moves tokens to their experts' ranks, and rows back, in dense or ragged collectives."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from moeway._backends.xla import faults
+from moeway._backends.xla.indices import number, starts, take
+from moeway._config import Config
+
+
+@dataclasses.dataclass(frozen=True)
+class Transport:
+    """One rank's view of a routing. What it moves is a pytree of arrays that are not empty."""
+
+    config: Config
+    ragged: bool
+    rank: jax.Array
+    source: jax.Array
+    slots: jax.Array
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self.slots)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether the shapes alone show that nothing moves."""
+        return self.source.size == 0 or self.slots.size == 0
+
+    @property
+    def failed(self) -> jax.Array:
+        """Whether `route` found a fault that it could not raise."""
+        return (self.slots[:1, :1] == faults.FAILED).any()
+
+    @property
+    def lane(self) -> int:
+        """The most rows that one rank can hold for another."""
+        per_token = min(self.slots.shape[1], self.config.num_local_buckets)
+        return min(self.config.capacity, self.num_tokens * per_token)
+
+    def gather(self, tokens: Any) -> Any:
+        """The tokens of all ranks, in the order that `source` counts them in."""
+        return jax.lax.all_gather(tokens, self.config.axis_names, tiled=True)
+
+    def swap(self, x: jax.Array) -> jax.Array:
+        """Sends an equal part of `x` to each rank."""
+        return jax.lax.all_to_all(x, self.config.axis_names, 0, 0, tiled=True)
+
+    def send(self, tokens: Any) -> tuple[Any, jax.Array]:
+        """Sends each token once to every rank that needs it.
+
+        Returns:
+            What arrived, and for each row of the receive buffer the index of its token there.
+        """
+        if not self.ragged:
+            return self.gather(tokens), self.source
+        num_ranks, (num_tokens, top_k, _) = self.config.num_ranks, self.slots.shape
+        token = jnp.arange(num_tokens * top_k, dtype=jnp.int32) // top_k
+        return self._exchange(
+            tokens,
+            outgoing=(self._destinations(), token),
+            incoming=(self._senders(), self.source),
+            most_sent=num_tokens * min(top_k, num_ranks),
+            most_received=min(self.config.capacity, num_ranks * num_tokens),
+        )
+
+    def bring_back(self, rows: Any) -> tuple[Any, jax.Array]:
+        """Sends each row in use to its token's rank.
+
+        Returns:
+            What arrived, and for each slot the index of its row there.
+        """
+        capacity, (num_tokens, top_k, _) = self.config.capacity, self.slots.shape
+        arrived, idx = self._exchange(
+            rows,
+            outgoing=(self._senders(), jnp.arange(capacity, dtype=jnp.int32)),
+            incoming=(self._destinations(), self.slots[..., 1].ravel()),
+            most_sent=capacity,
+            most_received=min(num_tokens * top_k, self.config.num_ranks * self.lane),
+        )
+        return arrived, idx.reshape(num_tokens, top_k)
+
+    def _senders(self) -> jax.Array:
+        return jnp.where(self.source >= 0, self.source // self.num_tokens, self.config.num_ranks)
+
+    def _destinations(self) -> jax.Array:
+        ranks = self.slots[..., 0].ravel()
+        return jnp.where(ranks >= 0, ranks, self.config.num_ranks)
+
+    def _exchange(
+        self,
+        arrays: Any,
+        *,
+        outgoing: tuple[jax.Array, jax.Array],
+        incoming: tuple[jax.Array, jax.Array],
+        most_sent: int,
+        most_received: int,
+    ) -> tuple[Any, jax.Array]:
+        """Each side lists pairs of a peer and a row of the sender's, with `num_ranks` for no peer.
+
+        Both sort them, so they agree on the order of the rows without being told.
+        """
+        num_ranks = self.config.num_ranks
+        nth_sent, send_sizes = number(*outgoing, num_ranks)
+        nth_received, receive_sizes = number(*incoming, num_ranks)
+        if self.ragged:
+            send_starts, receive_starts = starts(send_sizes), starts(receive_sizes)
+            landings = self.swap(receive_starts)
+        else:
+            most_sent = num_ranks * self.lane
+            send_starts = receive_starts = jnp.arange(num_ranks, dtype=jnp.int32) * self.lane
+        peer, row = outgoing
+        places = jnp.where(peer < num_ranks, take(send_starts, peer) + nth_sent, most_sent)
+        order = jnp.zeros(most_sent, jnp.int32).at[places].set(row, mode="drop")
+
+        def move(x: jax.Array) -> jax.Array:
+            packed = take(x, order)
+            if not self.ragged:
+                return self.swap(packed)
+            return jax.lax.ragged_all_to_all(
+                packed,
+                jnp.zeros_like(packed, shape=(most_received, *x.shape[1:])),
+                input_offsets=send_starts,
+                send_sizes=send_sizes,
+                output_offsets=landings,
+                recv_sizes=receive_sizes,
+                axis_name=self.config.axis_names,
+            )
+
+        return jax.tree.map(move, arrays), take(receive_starts, incoming[0]) + nth_received

@@ -1,0 +1,72 @@
+"""More ranks than one machine can run: bytes and memory by calculation, and planning measured."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from moeway import _native
+from moeway._cli.bench.report import Row, Table, progress
+from moeway._cli.bench.workload import SHAPES, Options, Shape
+from moeway._config import Config
+
+RANKS = (16, 64, 256)
+RANKS_PER_HOST = 8
+_NOTE = (
+    "Calculated for one rank, one round trip and uniform routing. 'rows' and 'tables' (tallies,\n"
+    "tickets, slots and weights) are what it sends to other hosts, and 'direct' what its rows\n"
+    "would be with a copy for each rank. 'heap' is the memory that the larger of the two verbs\n"
+    "touches, and 'room' what that takes of MOEWAY_HEAP_SIZE. Planning is measured; a growth of 1\n"
+    "is linear in the ranks, and less is better."
+)
+
+
+def run(options: Options) -> Iterator[Table]:
+    """Yields the one table."""
+    rows = []
+    for name in ("decode", "prefill"):
+        seconds = {}
+        for idx, num_ranks in enumerate(RANKS):
+            progress(f"planning, {name}, {num_ranks} ranks")
+            seconds[idx] = _time_planning(SHAPES[name], num_ranks, options.rounds)
+            row = {"shape": name, "ranks": num_ranks, **_calculate(SHAPES[name], num_ranks)}
+            row["planning µs"] = 1e6 * seconds[idx]
+            if idx:
+                row["growth"] = seconds[idx] / seconds[idx - 1] / (num_ranks / RANKS[idx - 1])
+            rows.append(row)
+    yield Table("scale", f"Hosts of {RANKS_PER_HOST} ranks", rows, _NOTE)
+
+
+def _calculate(shape: Shape, num_ranks: int) -> Row:
+    num_tokens, hidden, top_k, num_experts = shape
+    row_bytes, num_hosts = 2 * hidden, num_ranks // RANKS_PER_HOST
+
+    def tokens_for_one_of(num_parts: int) -> float:
+        """The tokens of a rank that have an expert in one of equal parts of them."""
+        elsewhere = math.comb(num_experts - num_experts // num_parts, top_k)
+        return num_tokens * (1 - elsewhere / math.comb(num_experts, top_k))
+
+    # A rank sends this many rows in each verb, and as a relay it receives as many.
+    crossing = (num_hosts - 1) * tokens_for_one_of(num_hosts)
+    direct = (num_ranks - RANKS_PER_HOST) * tokens_for_one_of(num_ranks)
+    tallies = (num_hosts - 1) * 4 * (num_experts + 1 + 2 * num_tokens * top_k)
+    tickets = 3 * (num_ranks - 1) * 4 * _native.TICKET_LEN
+    tables = tallies + tickets + crossing * (2 * 4 + 12 * top_k)
+    # Combine stages a row for each slot. A relay keeps room for every token of its senders.
+    heap = num_tokens * top_k + crossing
+    return {
+        "rows MB": 2 * crossing * row_bytes / 1e6,
+        "tables MB": tables / 1e6,
+        "direct MB": 2 * direct * row_bytes / 1e6,
+        "heap MB": heap * row_bytes / 1e6,
+        "room MB": max(heap, num_hosts * num_tokens) * row_bytes / 1e6,
+    }
+
+
+def _time_planning(shape: Shape, num_ranks: int, rounds: int) -> float:
+    num_tokens, _, top_k, num_experts = shape
+    capacity = 2 * num_tokens * top_k
+    config = Config(("ep",), num_ranks, num_experts, capacity, 1, "expert", "error", "native")
+    ids = np.random.default_rng(0).integers(0, num_experts, (num_ranks, num_tokens * top_k))
+    packed = _native.pack_config(config, 1)
+    return _native.time_planning(packed, ids.tolist(), top_k, RANKS_PER_HOST, 10 * rounds)

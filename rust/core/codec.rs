@@ -1,0 +1,150 @@
+//! The small floating-point formats that rows are quantised to while they travel.
+//!
+//! A row is cut into blocks, and each block has one float32 scale. A block that holds an infinity
+//! or a NaN gets a NaN scale, so all of it arrives as NaN. Zeros arrive as zeros of the same sign.
+//! Nothing here branches on a value, so the loops vectorise where they are inlined.
+
+/// A quantised format for rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wire {
+    /// [`E4M3`], with a scale per 128 values.
+    Fp8 = 1,
+    /// [`E2M1`], with a scale per 32 values.
+    Fp4 = 2,
+}
+
+impl Wire {
+    /// The format of one value.
+    pub const fn format(self) -> Minifloat {
+        match self {
+            Self::Fp8 => E4M3,
+            Self::Fp4 => E2M1,
+        }
+    }
+
+    /// The values that share a scale. A row's last block may be shorter.
+    pub const fn block_len(self) -> usize {
+        match self {
+            Self::Fp8 => 128,
+            Self::Fp4 => 32,
+        }
+    }
+
+    /// The bytes of `len` encoded values. Each block is its little-endian scale, then its codes;
+    /// two 4-bit codes share a byte, low half first.
+    pub const fn encoded_bytes(self, len: usize) -> usize {
+        4 * len.div_ceil(self.block_len()) + (len * self.format().bits as usize).div_ceil(8)
+    }
+}
+
+/// The blocks of a row in a [`Quant`]. With few elements, the last ones are empty.
+pub const NUM_BLOCKS: usize = 56;
+
+/// The formats of mori's combine. They cut a row into [`NUM_BLOCKS`], whatever its length.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Quant {
+    /// Nothing.
+    #[default]
+    None = 0,
+    /// It saturates to e4m3, with no scale. NaN stays NaN.
+    Fp8DirectCast = 1,
+    /// e4m3, with a scale in the blocks that would saturate.
+    Fp8BlockwiseQuant = 2,
+    /// e2m1, with each block's largest magnitude scaled to 6.
+    Fp4BlockwiseQuant = 3,
+}
+
+impl Quant {
+    /// Every type, by its code.
+    pub const ALL: [Self; 4] = [
+        Self::None,
+        Self::Fp8DirectCast,
+        Self::Fp8BlockwiseQuant,
+        Self::Fp4BlockwiseQuant,
+    ];
+
+    /// The bytes of an encoded row of `len` elements.
+    pub fn encoded_bytes<E>(self, len: usize) -> usize {
+        match self {
+            Self::None => len * size_of::<E>(),
+            Self::Fp8DirectCast => len,
+            Self::Fp8BlockwiseQuant => 4 * NUM_BLOCKS + len,
+            Self::Fp4BlockwiseQuant => 4 * NUM_BLOCKS + len.div_ceil(2),
+        }
+    }
+}
+
+/// A floating-point format of at most eight bits, with subnormals and no infinity.
+#[derive(Clone, Copy, Debug)]
+pub struct Minifloat {
+    /// The width of a code, with its sign.
+    pub bits: u32,
+    mantissa_bits: u32,
+    /// The float32 exponent field of the smallest normal number.
+    min_exponent: u32,
+    /// The largest finite value.
+    pub max: f32,
+}
+
+/// `float8_e4m3fn`.
+pub const E4M3: Minifloat = Minifloat {
+    bits: 8,
+    mantissa_bits: 3,
+    min_exponent: 127 - 6,
+    max: 448.0,
+};
+
+/// `float4_e2m1fn`.
+pub const E2M1: Minifloat = Minifloat {
+    bits: 4,
+    mantissa_bits: 1,
+    min_exponent: 127,
+    max: 6.0,
+};
+
+impl Minifloat {
+    /// The code nearest to `value`, ties to even. Anything past the range, NaN too, saturates.
+    #[inline(always)]
+    pub fn encode(self, value: f32) -> u8 {
+        let magnitude = value.abs().to_bits().min(self.max.to_bits());
+        let exponent = (magnitude >> 23).max(self.min_exponent);
+        // Adding this power of two rounds off all but the bits that the format keeps.
+        let shifter = (exponent + 23 - self.mantissa_bits) << 23;
+        let steps = (f32::from_bits(magnitude) + f32::from_bits(shifter)).to_bits() - shifter;
+        let code = ((exponent - self.min_exponent) << self.mantissa_bits) + steps;
+        (code | (value.to_bits() >> 31) << (self.bits - 1)) as u8
+    }
+
+    /// The value of a code.
+    #[inline(always)]
+    pub fn decode(self, code: u8) -> f32 {
+        let sign_bit = self.bits - 1;
+        let field = (u32::from(code) & ((1 << sign_bit) - 1)) << (23 - self.mantissa_bits);
+        let normal = f32::from_bits(field + ((self.min_exponent - 1) << 23));
+        let min_normal = f32::from_bits(self.min_exponent << 23);
+        // A subnormal code has no leading one, and the exponent of the smallest normal.
+        let magnitude = match normal {
+            _ if normal < min_normal => 2.0 * normal - min_normal,
+            _ if normal > self.max => f32::NAN,
+            _ => normal,
+        };
+        f32::from_bits(magnitude.to_bits() | (u32::from(code) >> sign_bit) << 31)
+    }
+
+    /// The scale that maps the largest magnitude of `block` to [`Self::max`].
+    #[inline(always)]
+    pub fn scale(self, block: &[f32]) -> f32 {
+        // As integers, magnitudes keep their order, and NaN is the largest.
+        let largest = block.iter().map(|v| v.abs().to_bits()).fold(0, u32::max);
+        match f32::from_bits(largest) {
+            largest if largest.is_finite() => (largest / self.max).max(f32::MIN_POSITIVE),
+            _ => f32::NAN,
+        }
+    }
+
+    /// The value that `code` stands for in a block with this scale.
+    #[inline(always)]
+    pub fn restore(self, code: u8, scale: f32) -> f32 {
+        (self.decode(code) * scale).clamp(f32::MIN, f32::MAX)
+    }
+}

@@ -1,0 +1,223 @@
+//! The static configuration of an exchange, and its packed form.
+//!
+//! Exported programs store the packed form, so a version's layout never changes: a new field
+//! takes a new version, and [`Config::unpack`] goes on reading the old ones.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use crate::core::codec::Wire;
+use crate::{Error, Result, ensure};
+
+/// The version that [`Config::pack`] writes.
+pub const VERSION: i32 = 1;
+/// The number of values in the packed form.
+pub const PACKED_LEN: usize = 10;
+
+/// The most devices in a mesh, over all its expert groups.
+pub const MAX_DEVICES: usize = 4096;
+/// The most experts.
+pub const MAX_EXPERTS: usize = 1 << 16;
+/// The most slots of one token.
+pub const MAX_TOP_K: usize = 256;
+/// The most rows in a buffer, and the most slots in an expert group: both are counted in int32.
+pub const MAX_ROWS: usize = i32::MAX as usize;
+/// The most bytes in one array of rows.
+pub const MAX_BUFFER_BYTES: usize = 1 << 40;
+
+/// What one row of the receive buffer stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layout {
+    /// A token and an expert.
+    Expert = 0,
+    /// A token and a destination rank.
+    Rank = 1,
+}
+
+/// What happens to the rows past the capacity.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overflow {
+    /// The call fails on every device.
+    Error = 0,
+    /// They are left out.
+    Drop = 1,
+}
+
+/// All that a handler needs besides the shapes of its operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Config {
+    /// The ranks that exchange tokens with each other.
+    pub num_ranks: usize,
+    /// The independent groups of such ranks in the mesh.
+    pub num_groups: usize,
+    /// The experts of a group, a multiple of `num_ranks`.
+    pub num_experts: usize,
+    /// The rows of each rank's receive buffer, a multiple of `alignment`.
+    pub capacity: usize,
+    /// Each expert's rows are padded to a multiple of this.
+    pub alignment: usize,
+    /// What a row stands for.
+    pub layout: Layout,
+    /// What happens past the capacity.
+    pub on_overflow: Overflow,
+    /// Whether the call has a weights operand.
+    pub weighted: bool,
+    /// How floating-point rows are quantised while they travel.
+    pub wire: Option<Wire>,
+}
+
+impl Config {
+    /// The version, then the fields in order.
+    pub fn pack(&self) -> Result<[i32; PACKED_LEN]> {
+        self.validate()?;
+        Ok([
+            VERSION,
+            self.num_ranks as i32,
+            self.num_groups as i32,
+            self.num_experts as i32,
+            self.capacity as i32,
+            self.alignment as i32,
+            self.layout as i32,
+            self.on_overflow as i32,
+            self.weighted.into(),
+            self.wire.map_or(0, |wire| wire as i32),
+        ])
+    }
+
+    /// Reads what [`Self::pack`] wrote, and refuses anything else.
+    pub fn unpack(packed: &[i32]) -> Result<Self> {
+        if let Some(version) = packed.first().filter(|&&version| version != VERSION) {
+            let problem = format!("is {version}, but this release reads version {VERSION}");
+            return Err(bad("version", problem));
+        }
+        let Ok(values) = <[i32; PACKED_LEN]>::try_from(packed) else {
+            let found = packed.len();
+            return Err(bad("length", format!("is {found}, not {PACKED_LEN}")));
+        };
+        let wires = [None, Some(Wire::Fp8), Some(Wire::Fp4)];
+        let config = Self {
+            num_ranks: count("num_ranks", values[1])?,
+            num_groups: count("num_groups", values[2])?,
+            num_experts: count("num_experts", values[3])?,
+            capacity: count("capacity", values[4])?,
+            alignment: count("alignment", values[5])?,
+            layout: choice("layout", values[6], &[Layout::Expert, Layout::Rank])?,
+            on_overflow: choice("on_overflow", values[7], &[Overflow::Error, Overflow::Drop])?,
+            weighted: choice("weighted", values[8], &[false, true])?,
+            wire: choice("wire", values[9], &wires)?,
+        };
+        config.validate()?;
+        Ok(config)
+    }
+
+    /// Checks each field's range, and the rules between fields.
+    pub fn validate(&self) -> Result<()> {
+        let max_alignment = match self.layout {
+            Layout::Expert => MAX_ROWS,
+            Layout::Rank => 1,
+        };
+        within("num_ranks", self.num_ranks, 1..=MAX_DEVICES)?;
+        let max_groups = MAX_DEVICES / self.num_ranks;
+        within("num_groups", self.num_groups, 1..=max_groups)?;
+        within("num_experts", self.num_experts, 1..=MAX_EXPERTS)?;
+        within("capacity", self.capacity, 0..=MAX_ROWS)?;
+        within("alignment", self.alignment, 1..=max_alignment)?;
+        multiple("num_experts", self.num_experts, self.num_ranks)?;
+        multiple("capacity", self.capacity, self.alignment)
+    }
+
+    /// The devices of the whole mesh.
+    pub fn num_devices(&self) -> usize {
+        self.num_ranks * self.num_groups
+    }
+
+    /// The runs of rows in one rank's buffer: one per local expert, or one in the rank layout.
+    pub fn num_local_buckets(&self) -> usize {
+        match self.layout {
+            Layout::Expert => self.num_experts / self.num_ranks,
+            Layout::Rank => 1,
+        }
+    }
+
+    /// The position in the mesh of the device that passed the `place` operand.
+    pub fn device_idx(&self, place: &[i32]) -> Result<usize> {
+        let valid = |value: i32, bound| usize::try_from(value).is_ok_and(|value| value < bound);
+        ensure!(
+            matches!(*place, [rank, group]
+                if valid(rank, self.num_ranks) && valid(group, self.num_groups)),
+            "the place {place:?} is not a rank below {} and a group below {}",
+            self.num_ranks,
+            self.num_groups
+        );
+        Ok(place[1] as usize * self.num_ranks + place[0] as usize)
+    }
+
+    /// The rank and group of the device at a position in the mesh.
+    pub fn place(&self, device_idx: usize) -> Place {
+        Place {
+            rank: device_idx % self.num_ranks,
+            group: (self.num_groups > 1).then_some(device_idx / self.num_ranks),
+        }
+    }
+}
+
+/// A device, as messages name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// Its position on the expert axis.
+    pub rank: usize,
+    /// Its expert group, if the mesh has several.
+    pub group: Option<usize>,
+}
+
+impl Place {
+    /// A rank where there is one group.
+    pub fn rank(rank: usize) -> Self {
+        Self { rank, group: None }
+    }
+
+    /// Names several devices, and shortens a long list.
+    pub fn list(places: impl IntoIterator<Item = Self>) -> String {
+        crate::core::error::list(places)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {}", self.rank)?;
+        self.group
+            .map_or(Ok(()), |group| write!(f, " of expert group {group}"))
+    }
+}
+
+fn bad(field: &'static str, problem: String) -> Error {
+    Error::Config { field, problem }
+}
+
+/// Reads a packed field that counts something.
+pub fn count(field: &'static str, value: i32) -> Result<usize> {
+    usize::try_from(value).map_err(|_| bad(field, format!("is {value}, which is negative")))
+}
+
+/// Reads a packed field that picks one of `options`.
+pub fn choice<T: Copy>(field: &'static str, value: i32, options: &[T]) -> Result<T> {
+    let idx = count(field, value)?;
+    within(field, idx, 0..=options.len() - 1)?;
+    Ok(options[idx])
+}
+
+/// Checks the range of a field.
+pub fn within(field: &'static str, value: usize, range: RangeInclusive<usize>) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    let (low, high) = range.into_inner();
+    Err(bad(field, format!("is {value}, outside {low} to {high}")))
+}
+
+fn multiple(field: &'static str, value: usize, of: usize) -> Result<()> {
+    if value.is_multiple_of(of) {
+        return Ok(());
+    }
+    Err(bad(field, format!("is {value}, not a multiple of {of}")))
+}

@@ -1,0 +1,158 @@
+//! The four collective calls, and the operands and results that each takes on every back end.
+//!
+//! | verb | operands after `place` | results |
+//! | --- | --- | --- |
+//! | route | `ids` | `group_sizes`, `num_rows`, `demand`, `source`, `expert`, `slots` |
+//! | dispatch | `source`, `slots`, `weights` if weighted, each `x` | the rows of each `x` |
+//! | combine | `source`, `slots`, `weights` if weighted, `rows` | the sums |
+//! | dot | `source`, `slots`, `x`, `rows` | one product per slot: the gradient of the weights |
+
+use crate::core::config::{Config, MAX_BUFFER_BYTES, MAX_ROWS, MAX_TOP_K};
+use crate::core::tensor::{DType, Float, Shape};
+use crate::{Error, Result, ensure};
+
+/// A collective call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    /// Agrees where every row goes.
+    Route,
+    /// Sends tokens to their rows.
+    Dispatch,
+    /// Sums each token's rows.
+    Combine,
+    /// Multiplies each token with each of its rows.
+    Dot,
+}
+
+/// The sizes that the config leaves to the operands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Sizes {
+    /// The tokens of each rank.
+    pub num_tokens: usize,
+    /// The slots of each token.
+    pub top_k: usize,
+}
+
+impl Verb {
+    /// The operation, as messages name it.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Route => "moeway.route",
+            Self::Dispatch => "moeway.dispatch",
+            Self::Combine => "moeway.combine",
+            Self::Dot => "moeway's weight gradient",
+        }
+    }
+
+    /// Checks the shapes of a call: its operands after `place`, and its results.
+    pub fn check(self, config: &Config, operands: &[&Shape], results: &[&Shape]) -> Result<Sizes> {
+        let (sizes, expected) = self.result_shapes(config, operands)?;
+        let (found, wanted) = (results.len(), expected.len());
+        ensure!(found == wanted, "there are {found} results, not {wanted}");
+        for (found, expected) in results.iter().zip(&expected) {
+            expect("a result", found, expected)?;
+        }
+        Ok(sizes)
+    }
+
+    /// Checks the operands after `place`, and gives the shapes of the results.
+    pub fn result_shapes(
+        self,
+        config: &Config,
+        operands: &[&Shape],
+    ) -> Result<(Sizes, Vec<Shape>)> {
+        let int32 = |dims: &[usize]| Shape::new(DType::I32, dims);
+        let unexpected = || Error::Invalid(format!("{} operands do not fit", operands.len()));
+        let table = operands.get(usize::from(self != Self::Route));
+        let sizes = sizes(config, table.ok_or_else(unexpected)?)?;
+        let Sizes { num_tokens, top_k } = sizes;
+        let (source, slots) = (int32(&[config.capacity]), int32(&[num_tokens, top_k, 2]));
+
+        if self == Self::Route {
+            let [ids] = operands else {
+                return Err(unexpected());
+            };
+            ensure!(
+                ids.dims.len() == 2
+                    && matches!(ids.dtype, DType::I32 | DType::U32 | DType::I64 | DType::U64),
+                "expert_ids is {ids}, not a matrix of 32-bit or 64-bit integers"
+            );
+            let (groups, count) = (int32(&[config.num_local_buckets()]), int32(&[1]));
+            let expert = source.clone();
+            let results = vec![groups, count.clone(), count, source, expert, slots];
+            return Ok((sizes, results));
+        }
+
+        expect("source", operands[0], &source)?;
+        expect("slots", operands[1], &slots)?;
+        let per_slot = |rows| -> Result<Shape> {
+            let dtype = DType::Float(float(rows)?.accumulator());
+            Ok(Shape::new(dtype, &[num_tokens, top_k]))
+        };
+        let payloads = match operands[2..] {
+            [weights, payload] if config.weighted => {
+                expect("weights", weights, &per_slot(payload)?)?;
+                &operands[3..]
+            }
+            _ if config.weighted => return Err(unexpected()),
+            _ => &operands[2..],
+        };
+        let results = match (self, payloads) {
+            (Self::Dispatch, _) => payloads
+                .iter()
+                .map(|x| moved("x", x, num_tokens, config.capacity))
+                .collect::<Result<_>>()?,
+            (Self::Combine, [rows]) => {
+                float(rows)?;
+                vec![moved("rows", rows, config.capacity, num_tokens)?]
+            }
+            (Self::Dot, [x, rows]) => {
+                expect("rows", rows, &moved("x", x, num_tokens, config.capacity)?)?;
+                vec![per_slot(rows)?]
+            }
+            _ => return Err(unexpected()),
+        };
+        Ok((sizes, results))
+    }
+}
+
+/// The dtype of an array that arithmetic is done on.
+pub fn float(shape: &Shape) -> Result<Float> {
+    shape.dtype.float().ok_or_else(|| {
+        Error::Invalid(format!(
+            "{shape} is not float16, bfloat16, float32 or float64"
+        ))
+    })
+}
+
+fn sizes(config: &Config, table: &Shape) -> Result<Sizes> {
+    let [num_tokens, top_k, ..] = table.dims[..] else {
+        return Err(Error::Invalid(format!("{table} is not [tokens, top-k]")));
+    };
+    ensure!(
+        top_k <= MAX_TOP_K,
+        "top-k is {top_k}, over the limit of {MAX_TOP_K}"
+    );
+    ensure!(
+        num_tokens.saturating_mul(top_k.max(1) * config.num_ranks) <= MAX_ROWS,
+        "{} ranks of {num_tokens} tokens with top-{top_k} are over the limit of {MAX_ROWS} slots",
+        config.num_ranks
+    );
+    Ok(Sizes { num_tokens, top_k })
+}
+
+/// The shape that `shape`, which must have `from` rows, takes with `to` rows.
+fn moved(name: &str, shape: &Shape, from: usize, to: usize) -> Result<Shape> {
+    expect(name, shape, &shape.with_rows(from))?;
+    ensure!(
+        shape.row_bytes()?.saturating_mul(from.max(to)) <= MAX_BUFFER_BYTES,
+        "{} is over the limit of {MAX_BUFFER_BYTES} bytes",
+        shape.with_rows(from.max(to))
+    );
+    Ok(shape.with_rows(to))
+}
+
+fn expect(name: &str, found: &Shape, expected: &Shape) -> Result<()> {
+    ensure!(found == expected, "{name} is {found}, not {expected}");
+    Ok(())
+}

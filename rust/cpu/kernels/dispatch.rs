@@ -1,0 +1,145 @@
+//! Dispatch: each rank fills its rows from the tokens that `source` names.
+
+use super::element::{Element, Isa, Sum};
+use super::rows::{Encoding, Landing, Offer, foreign_routing, part_of};
+use super::workers::{self, Tasks};
+use super::{arithmetic, cache, pages};
+use crate::Result;
+use crate::core::config::Place;
+use crate::core::plan::Slot;
+use crate::core::tensor::{cast, cast_mut};
+
+/// Results of this size, over a whole group, would not stay in the cache for the experts anyway.
+const STREAMED_BYTES: usize = 64 << 20;
+/// Narrower rows are not worth sorting by token.
+const MIN_SORTED_ROW_BYTES: usize = 512;
+
+/// The receiving side of one rank's dispatch.
+#[derive(Clone, Copy)]
+pub(super) struct Receiver<'a> {
+    pub place: Place,
+    pub num_tokens: usize,
+    pub source: &'a [i32],
+    pub group: &'a [Offer<'a>],
+}
+
+/// A row to write, and the token that it takes.
+struct Delivery<'a> {
+    row: usize,
+    sender: usize,
+    token: usize,
+    /// The token as it arrives.
+    bytes: &'a [u8],
+    /// Whether the result is too large for the cache.
+    is_streamed: bool,
+}
+
+impl<'a> Receiver<'a> {
+    /// Copies the rows of the array at position `part` of each offer.
+    pub fn copy(self, part: usize, out: &'a mut [u8], tasks: &mut Tasks<'a>) {
+        self.fill(part, out, tasks, |delivery, out| {
+            match delivery.is_streamed {
+                true => cache::stream(delivery.bytes, out),
+                false => out.copy_from_slice(delivery.bytes),
+            }
+            Ok(())
+        });
+    }
+
+    /// Scales each row by the weights of its slots. An offer is slots, weights and tokens.
+    pub fn scale<E: Element>(self, out: &'a mut [u8], tasks: &mut Tasks<'a>) {
+        let isa = Isa::detect();
+        self.fill(2, out, tasks, move |delivery, out| {
+            let of_token =
+                |part| part_of(self.group, delivery.sender, part)?.stored(delivery.token);
+            let (slots, weights) = (cast::<Slot>(of_token(0)?)?, cast::<E::Sum>(of_token(1)?)?);
+            let here = [self.place.rank as i32, delivery.row as i32];
+            let mine = slots.iter().zip(weights).filter(|(slot, _)| **slot == here);
+            let factor = mine.fold(E::Sum::ZERO, |sum, (_, &weight)| sum + weight);
+            arithmetic::scale::<E>(isa, factor, cast(delivery.bytes)?, cast_mut(out)?);
+            Ok(())
+        });
+    }
+
+    /// Calls `write` for each row in use with its token from array `part`, and zeroes the rest.
+    ///
+    /// Where reading a token is dear, because it is quantised or far from the cache, each task
+    /// takes many rows, in the order of their tokens, and so reads a token once.
+    fn fill(
+        self,
+        part: usize,
+        out: &'a mut [u8],
+        tasks: &mut Tasks<'a>,
+        write: impl Fn(Delivery<'_>, &mut [u8]) -> Result<()> + Copy + Send + 'a,
+    ) {
+        let row_bytes = out.len().checked_div(self.source.len()).unwrap_or(0);
+        pages::prefer_huge(out);
+        let (used, padding) = out.split_at_mut(num_used(self.source) * row_bytes);
+        tasks.push(padding.len().min(1 << 20), || {
+            pages::zero(padding);
+            Ok(())
+        });
+
+        let is_wide = row_bytes >= MIN_SORTED_ROW_BYTES;
+        let is_streamed = is_wide && used.len() * self.group.len() >= STREAMED_BYTES;
+        let mut arrays = self.group.iter().filter_map(|offer| offer.get(part));
+        let by_token = is_streamed || is_wide && arrays.any(|x| x.encoding != Encoding::Plain);
+        let write_run = move |first_row: usize, run: &mut [u8]| {
+            pages::prepare(run);
+            let mut rows: Vec<_> = (first_row..).zip(run.chunks_exact_mut(row_bytes)).collect();
+            if by_token {
+                rows.sort_by_key(|(row, _)| self.source[*row]);
+            }
+            let written = self.deliver(part, &mut rows, is_streamed, write);
+            written.map_err(|error| error.on(self.place))
+        };
+        if by_token {
+            let num_tasks = (2 * workers::num_threads()).div_ceil(self.group.len());
+            let task_bytes = used.len().div_ceil(num_tasks);
+            tasks.push_runs(used, row_bytes, row_bytes, task_bytes, write_run);
+        } else {
+            tasks.push_rows(used, row_bytes, row_bytes, write_run);
+        }
+    }
+
+    /// Writes numbered rows. Neighbours that hold the same token share one read of it.
+    fn deliver(
+        self,
+        part: usize,
+        rows: &mut [(usize, &mut [u8])],
+        is_streamed: bool,
+        write: impl Fn(Delivery<'_>, &mut [u8]) -> Result<()>,
+    ) -> Result<()> {
+        let mut landing = Landing::default();
+        for rows in rows.chunk_by_mut(|(a, _), (b, _)| self.source[*a] == self.source[*b]) {
+            let Ok(source) = usize::try_from(self.source[rows[0].0]) else {
+                rows.iter_mut().for_each(|(_, out)| out.fill(0));
+                continue;
+            };
+            let sender = source
+                .checked_div(self.num_tokens)
+                .ok_or_else(foreign_routing)?;
+            let token = source % self.num_tokens;
+            let bytes = part_of(self.group, sender, part)?.read(token, &mut landing)?;
+            for &mut (row, ref mut out) in rows {
+                write(
+                    Delivery {
+                        row,
+                        sender,
+                        token,
+                        bytes,
+                        is_streamed,
+                    },
+                    out,
+                )?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The rows up to the last that is not padding.
+pub(super) fn num_used(source: &[i32]) -> usize {
+    let last = source.iter().rposition(|&source| source >= 0);
+    last.map_or(0, |row| row + 1)
+}

@@ -1,0 +1,140 @@
+//! Whole calls on arrays that the host owns: what the GPU's kernels are compared with.
+
+use bytemuck::Pod;
+use fastrand::Rng;
+use half::{bf16, f16};
+
+use super::Participant;
+use super::element::Isa;
+use super::workers::Tasks;
+use crate::core::codec::Quant;
+use crate::core::config::Config;
+use crate::core::tensor::{DType, Float, Shape, Tensor, TensorMut, cast_mut};
+use crate::core::verb::{Verb, float};
+use crate::{Result, with_element};
+
+/// An array on the host, aligned for any dtype.
+#[derive(Clone)]
+pub struct Array {
+    /// Its dtype and dimensions.
+    pub shape: Shape,
+    words: Vec<u64>,
+}
+
+/// The arrays of each rank.
+pub type PerRank = Vec<Vec<Array>>;
+
+impl Array {
+    /// An array of zeros.
+    pub fn zeros(shape: Shape) -> Self {
+        let words = vec![0; shape.num_bytes().unwrap_or_default().div_ceil(8)];
+        Self { shape, words }
+    }
+
+    /// An array that holds `values`, which must be of its size.
+    pub fn of<T: Pod>(dtype: DType, dims: &[usize], values: &[T]) -> Self {
+        let mut array = Self::zeros(Shape::new(dtype, dims));
+        array
+            .bytes_mut()
+            .copy_from_slice(bytemuck::cast_slice(values));
+        array
+    }
+
+    /// Numbers of many magnitudes, or any bytes for a dtype that is only copied.
+    pub fn random(rng: &mut Rng, dtype: DType, dims: &[usize]) -> Self {
+        let mut number = || (rng.f64() - 0.5) * f64::from(1 << rng.u32(0..10));
+        let numbers = (0..dims.iter().product()).map(|_| number());
+        match dtype.float() {
+            Some(Float::F16) => Self::of(dtype, dims, &Vec::from_iter(numbers.map(f16::from_f64))),
+            Some(Float::Bf16) => {
+                Self::of(dtype, dims, &Vec::from_iter(numbers.map(bf16::from_f64)))
+            }
+            Some(Float::F32) => Self::of(dtype, dims, &Vec::from_iter(numbers.map(|x| x as f32))),
+            Some(Float::F64) => Self::of(dtype, dims, &Vec::from_iter(numbers)),
+            None => {
+                let mut array = Self::zeros(Shape::new(dtype, dims));
+                rng.fill(array.bytes_mut());
+                array
+            }
+        }
+    }
+
+    /// Its contents.
+    pub fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[..self.shape.num_bytes().unwrap_or_default()]
+    }
+
+    /// Its contents, to write.
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.shape.num_bytes().unwrap_or_default()]
+    }
+
+    /// Its elements, which must be of type `T`.
+    pub fn values<T: Pod>(&self) -> &[T] {
+        bytemuck::cast_slice(self.bytes())
+    }
+
+    /// Its rows, which are not empty, as the drop-in's combine receives them.
+    pub fn quantised(&self, quant: Quant) -> Result<Self> {
+        let (mut arrived, width) = (self.clone(), self.shape.row_len());
+        with_element!(float(&self.shape)?, E => {
+            let mut encoded = vec![0; quant.encoded_bytes::<E>(width)];
+            for row in cast_mut::<E>(arrived.bytes_mut())?.chunks_mut(width) {
+                quant.encode(Isa::detect(), row, &mut encoded);
+                quant.decode(Isa::detect(), &encoded, row);
+            }
+        });
+        Ok(arrived)
+    }
+}
+
+/// Ids with repeats, and with some that name no expert: the operands of a route.
+pub fn random_ids(rng: &mut Rng, config: &Config, num_tokens: usize, top_k: usize) -> PerRank {
+    let mut ids = || {
+        let ids = (0..num_tokens * top_k).map(|_| rng.i32(-1..config.num_experts as i32));
+        let ids = Vec::from_iter(ids);
+        vec![Array::of(DType::I32, &[num_tokens, top_k], &ids)]
+    };
+    (0..config.num_ranks).map(|_| ids()).collect()
+}
+
+/// Each rank's `source` and `slots` from the results of a route, and then what `rest` gives for it.
+pub fn routed(routing: &PerRank, mut rest: impl FnMut(usize) -> Vec<Array>) -> PerRank {
+    let ranks = routing.iter().enumerate();
+    ranks
+        .map(|(rank, tables)| [vec![tables[3].clone(), tables[5].clone()], rest(rank)].concat())
+        .collect()
+}
+
+/// One rank's results, as zeros.
+pub fn empty_results(verb: Verb, config: &Config, operands: &[Array]) -> Result<Vec<Array>> {
+    let shapes = Vec::from_iter(operands.iter().map(|array| &array.shape));
+    let (_, shapes) = verb.result_shapes(config, &shapes)?;
+    Ok(shapes.into_iter().map(Array::zeros).collect())
+}
+
+/// Makes a call for every rank of one group.
+pub fn call(verb: Verb, config: Config, operands: &PerRank) -> Result<PerRank> {
+    let results = operands.iter().map(|own| empty_results(verb, &config, own));
+    let mut results = results.collect::<Result<PerRank>>()?;
+    let participants = operands.iter().enumerate().map(|(rank, own)| {
+        let tensors = own.iter().map(|array| Tensor {
+            shape: &array.shape,
+            bytes: array.bytes(),
+        });
+        Participant::new(verb, config, config.place(rank), &Vec::from_iter(tensors))
+    });
+    let participants = participants.collect::<Result<Vec<_>>>()?;
+    let offers = participants.iter().map(Participant::offer);
+    let offers = offers.collect::<Result<Vec<_>>>()?;
+    let mut tasks = Tasks::default();
+    for (participant, own) in participants.iter().zip(&mut results) {
+        let tensors = own.iter_mut().map(|Array { shape, words }| TensorMut {
+            bytes: &mut bytemuck::cast_slice_mut(words)[..shape.num_bytes().unwrap_or_default()],
+            shape,
+        });
+        participant.pull(&offers, tensors.collect(), &mut tasks)?;
+    }
+    tasks.run()?;
+    Ok(results)
+}

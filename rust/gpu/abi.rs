@@ -1,0 +1,284 @@
+//! What the host and the kernels share. native/kernels/common/abi.h and native/include hold the same
+//! layouts, and say what each field means. Device addresses are integers here.
+
+#![allow(missing_docs)]
+
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use bytemuck::{Pod, Zeroable};
+
+pub use super::driver::LANES;
+
+/// The most GPUs in a world.
+pub const MAX_PES: usize = 256;
+pub const ANY_PE: usize = MAX_PES;
+pub const STOP_ALL: u32 = u32::MAX;
+/// The most arrays that one round of a dispatch carries.
+pub const MAX_PAYLOADS: usize = 8;
+pub const SIGNATURE_WORDS: usize = 14;
+/// The notes at the start of every heap.
+pub const MAILBOX_BYTES: usize = 2 * MAX_PES * 128;
+
+pub const MAX_WAVES: usize = 16;
+/// The bytes of a row that a wave copies at once.
+pub const PIECE_BYTES: usize = 4096;
+/// The numbers that a lane converts at once.
+pub const PER_LANE: usize = 8;
+/// The numbers that a wave converts at once.
+pub const STEP: usize = PER_LANE * LANES;
+/// The steps of the route kernel.
+pub const ROUTE_STEPS: u32 = 6;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Real {
+    F16,
+    Bf16,
+    F32,
+    F64,
+    Bytes,
+}
+
+#[derive(Clone, Copy)]
+pub enum IdType {
+    I32,
+    U32,
+    I64,
+    U64,
+    I32InRange,
+}
+
+pub mod fault_kind {
+    pub const NONE: u32 = 0;
+    pub const BAD_ID: u32 = 1;
+    pub const OVERFLOW: u32 = 2;
+    pub const BAD_ROUTING: u32 = 3;
+    pub const MISMATCH: u32 = 4;
+    pub const TOO_FEW_ROWS: u32 = 5;
+    pub const BAD_PE: u32 = 6;
+    pub const BAD_ADDRESS: u32 = 7;
+    pub const BAD_OPERATION: u32 = 8;
+    pub const STALLED: u32 = 9;
+    pub const STOPPED: u32 = 10;
+    pub const DIED: u32 = 11;
+    pub const BAD_MEMBERS: u32 = 12;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Fault {
+    pub kind: u32,
+    pub verb: u32,
+    pub rank: u16,
+    pub group: u16,
+    pub num_groups: u32,
+    pub id: u64,
+    pub value: u64,
+    pub expected: u64,
+    pub location: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct State {
+    pub fault: Fault,
+    pub found: u64,
+    pub missing: u32,
+    pub finished: u32,
+    pub calls: [u64; MAX_PES],
+    pub heaps: [u64; MAX_PES],
+}
+
+#[repr(C)]
+pub struct Status {
+    pub completed: AtomicU64,
+    pub fault: [AtomicU64; size_of::<Fault>() / 8],
+    pub shmem_fault: AtomicU64,
+    pub broken: AtomicU32,
+    pub stops: AtomicU32,
+    pub dead: [AtomicU32; MAX_PES + 1],
+}
+
+// SAFETY: it is made of atomic integers.
+unsafe impl Zeroable for Status {}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Call {
+    pub state: u64,
+    pub status: u64,
+    pub members: u64,
+    pub place: u64,
+    pub staging: u64,
+    pub timeout_ticks: u64,
+    pub serial: u64,
+    pub pe: u32,
+    pub num_ranks: u32,
+    pub num_groups: u32,
+    pub round: u32,
+    pub signature: [u32; SIGNATURE_WORDS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Routing {
+    pub source: u64,
+    pub slots: u64,
+    pub num_tokens: u32,
+    pub max_tokens: u32,
+    pub top_k: u32,
+    pub capacity: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct RouteArgs {
+    pub call: Call,
+    pub routing: Routing,
+    pub ids: u64,
+    pub group_sizes: u64,
+    pub num_rows: u64,
+    pub demand: u64,
+    pub expert: u64,
+    /// The offsets of counts, sources, marks, earlier, bases, starts and ends.
+    pub tables: [u64; 7],
+    pub id_type: u32,
+    pub num_experts: u32,
+    pub experts_per_bucket: u32,
+    pub buckets_per_rank: u32,
+    pub alignment: u32,
+    pub may_drop: u32,
+    pub first_step: u32,
+    pub last_step: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Payload {
+    pub input: u64,
+    pub output: u64,
+    pub row_bytes: u64,
+    pub staged_offset: u64,
+    pub staged_row_bytes: u64,
+    pub real: u32,
+    pub wire: u32,
+    pub num_rows: u32,
+    pub padding: u16,
+    pub poison: u16,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Window {
+    pub begin: u64,
+    pub end: u64,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DispatchArgs {
+    pub call: Call,
+    pub routing: Routing,
+    pub weights: u64,
+    pub tokens: Window,
+    pub num_payloads: u64,
+    pub payloads: [Payload; MAX_PAYLOADS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct FetchArgs {
+    pub call: Call,
+    pub routing: Routing,
+    pub factors: u64,
+    pub rows: Window,
+    pub columns: Window,
+    pub payload: Payload,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct World {
+    pub heaps: u64,
+    pub heap: u64,
+    pub status: u64,
+    pub arrivals: u64,
+    pub begin: u64,
+    pub end: u64,
+    pub timeout_ticks: u64,
+    pub pe: u32,
+    pub num_pes: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct PositionArgs {
+    pub source: u64,
+    pub positions: u64,
+    pub capacity: u64,
+    pub num_ranks: u32,
+    pub max_tokens: u32,
+}
+
+pub const SHMEM_STATE_BYTES: usize = 8;
+
+pub mod refusal {
+    pub const HANDLE: u32 = 1;
+    pub const PE: u32 = 2;
+    pub const RANGE: u32 = 3;
+    pub const WORD: u32 = 4;
+    pub const NARROW: u32 = 5;
+}
+
+/// A `Refusal`, and the handle that follows it.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Refused {
+    pub cause: u32,
+    pub array: u32,
+    pub number: i64,
+    pub num_bytes: u64,
+    pub handle: [u64; 4],
+}
+
+#[repr(C)]
+pub struct ShmemReport {
+    pub details: [AtomicU64; size_of::<Refused>() / 8],
+    pub completed: AtomicU64,
+    pub operation: AtomicU32,
+}
+
+// SAFETY: it is made of atomic integers.
+unsafe impl Zeroable for ShmemReport {}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ShmemArgs {
+    pub world: World,
+    pub state: u64,
+    pub report: u64,
+    pub live: u64,
+    pub numbers: u64,
+    pub handles: u64,
+    pub next_handles: u64,
+    pub data: u64,
+    pub num_bytes: u64,
+    pub serial: u64,
+    pub num_live: u32,
+    pub num_handles: u32,
+    pub operation: u32,
+    pub modifier: u32,
+    pub epoch: u32,
+    pub poison: u32,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct AtomicArgs {
+    pub world: World,
+    pub word: u64,
+    pub old: u64,
+    pub value: u64,
+    pub expected: u64,
+    pub op: u32,
+    pub pe: u32,
+}

@@ -1,0 +1,121 @@
+//! How GPUs become the PEs of one world, within a process or between those of a host.
+//!
+//! Each step is published with its outcome, so a failure on one PE is the same error on all.
+
+use std::sync::Arc;
+
+use super::{GpuCard, GpuHeap, GpuPe, HeapSize, kernels, watch};
+use crate::gpu::driver::Device;
+use crate::peers::{Directory, HostId};
+use crate::{Error, Result, ensure};
+
+/// A PE of this process that is to join.
+#[derive(Clone, Copy)]
+pub struct Seat {
+    /// Its number in the world.
+    pub pe_idx: usize,
+    /// HIP's number for its GPU.
+    pub ordinal: usize,
+}
+
+/// Gives each of `seats` a heap, and connects it to the others of the `num_pes`, which make this
+/// call too. If the GPUs cannot serve, all get the same [`Error::Reported`].
+pub fn join(
+    directory: &dyn Directory,
+    seats: &[Seat],
+    num_pes: usize,
+    size: HeapSize,
+) -> Result<Vec<Arc<GpuPe>>> {
+    for Seat { pe_idx, .. } in seats {
+        ensure!(*pe_idx < num_pes, "there is no PE {pe_idx} among {num_pes}");
+    }
+    let step = Step::new(directory, seats, num_pes);
+
+    let (_, hosts) = step.take("host", |_| {
+        Ok(((), bytemuck::bytes_of(&HostId::own()?).to_vec()))
+    })?;
+    if let Some(pe) = hosts.iter().position(|host| *host != hosts[0]) {
+        return Err(Error::Reported(format!(
+            "GPUs 0 and {pe} are on different hosts, or in different containers, and moeway's \
+             kernels serve the GPUs of one"
+        )));
+    }
+
+    let (heaps, cards) = step.take("card", |seat| {
+        kernels::ensure_built()?;
+        let heap = GpuHeap::new(Device::new(seat.ordinal)?, size)?;
+        let card = heap.card().as_bytes().to_vec();
+        Ok((heap, card))
+    })?;
+
+    // A heap must outlive the others' attempts to map it, even if its own PE fails.
+    let _kept = Vec::from_iter(heaps.iter().map(GpuHeap::keep_alive));
+    let mut heaps = heaps.into_iter();
+    let (pes, _) = step.take("ready", |seat| {
+        let heap = heaps
+            .next()
+            .ok_or_else(|| Error::Internal("a seat has no heap".into()))?;
+        let cards = cards.iter().map(|bytes| GpuCard::from_bytes(bytes));
+        let pe = GpuPe::connect(heap, seat.pe_idx, &cards.collect::<Result<Vec<_>>>()?)?;
+        watch::start(&pe)?;
+        Ok((pe, Vec::new()))
+    })?;
+    Ok(pes)
+}
+
+/// Work that every PE of a world does, and whose outcome all of them learn.
+pub(super) struct Step<'a> {
+    directory: &'a dyn Directory,
+    seats: &'a [Seat],
+    num_pes: usize,
+}
+
+impl<'a> Step<'a> {
+    const DONE: u8 = 0;
+    const FAILED: u8 = 1;
+
+    pub fn new(directory: &'a dyn Directory, seats: &'a [Seat], num_pes: usize) -> Self {
+        Self {
+            directory,
+            seats,
+            num_pes,
+        }
+    }
+
+    /// Runs `work` for each seat. Returns what they keep, and what every PE has told the others.
+    pub fn take<T>(
+        &self,
+        topic: &str,
+        mut work: impl FnMut(Seat) -> Result<(T, Vec<u8>)>,
+    ) -> Result<(Vec<T>, Vec<Vec<u8>>)> {
+        let mut kept = Vec::new();
+        for &seat in self.seats {
+            let entry = match work(seat) {
+                Ok((value, told)) => {
+                    kept.push(value);
+                    [&[Self::DONE], &told[..]].concat()
+                }
+                Err(error) => [&[Self::FAILED], error.to_string().as_bytes()].concat(),
+            };
+            self.directory
+                .publish(&format!("gpu-{topic}/{}", seat.pe_idx), &entry)?;
+        }
+        let entries = (0..self.num_pes).map(|pe| {
+            self.directory.wait_for(&format!("gpu-{topic}/{pe}"), &|| {
+                format!("the process of GPU {pe}")
+            })
+        });
+        let entries = entries.collect::<Result<Vec<_>>>()?;
+        let told = entries
+            .iter()
+            .enumerate()
+            .map(|(pe, entry)| match entry.split_first() {
+                Some((&Self::DONE, told)) => Ok(told.to_vec()),
+                _ => {
+                    let message = String::from_utf8_lossy(entry.get(1..).unwrap_or_default());
+                    Err(Error::Reported(format!("GPU {pe} of the job: {message}")))
+                }
+            });
+        Ok((kept, told.collect::<Result<_>>()?))
+    }
+}

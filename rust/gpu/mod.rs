@@ -1,0 +1,39 @@
+//! The back end for AMD GPUs, through the kernels of native/kernels.
+//!
+//! Each GPU has a [`GpuHeap`], and becomes a [`GpuPe`] once it is connected to the heaps of the
+//! others. It is used only after its kernels have passed the [`self_check`]. An [`Exchange`] queues
+//! one rank's part of a verb on a stream. [`world`] holds the PEs that serve JAX, [`handlers`] take
+//! XLA's calls to them, and [`emulator`] does the same on XLA's CPU platform, where the [`driver`]
+//! is the stand-in of native/emulator.
+//!
+//! A [`Session`] is a PE that serves `moeway.shmem` and `moeway.mori`, with a heap of its own.
+
+pub mod abi;
+pub mod driver;
+pub mod emulator;
+mod exchange;
+pub mod fault;
+pub mod handlers;
+pub mod heap;
+mod join;
+pub mod kernels;
+pub mod library;
+mod pe;
+mod progress;
+pub mod self_check;
+pub mod shmem;
+mod watch;
+pub mod world;
+
+pub use exchange::{DeviceArray, DropIn, Exchange};
+pub use heap::{GpuCard, GpuHeap, HeapSize};
+pub use join::{Seat, join};
+pub use kernels::GridChoice;
+pub use pe::{GpuPe, Members, Rounds};
+pub use shmem::{Gpu, Session};
+pub use watch::wind_down;
+
+/// The targets for the ROCm platform, and those that stand for them on the emulator.
+pub fn targets() -> Vec<crate::ffi::Target> {
+    [handlers::targets(), emulator::targets(), shmem::targets()].concat()
+}

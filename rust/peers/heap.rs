@@ -1,0 +1,232 @@
+//! One peer's own segment, its windows on the others, and its waits for them.
+
+use std::sync::{Arc, OnceLock};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{Card, Deadline, Directory, Health, Segment, Window};
+use crate::peers::ucx::{Interface, Network};
+use crate::{Error, Result, core::error, ensure};
+
+/// The size of a heap unless it is configured. Only the pages that are touched take memory.
+pub const DEFAULT_BYTES: usize = 16 << 30;
+/// How long a wait yields its core before it sleeps, which takes longer to wake from.
+const YIELDING: Duration = Duration::from_micros(50);
+/// How often a wait asks after the health of its peers.
+const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// The first byte of an entry that holds a network's address.
+const LISTENING: u8 = 1;
+
+struct Peer {
+    card: Card,
+    window: Arc<dyn Window>,
+}
+
+/// One peer's view of a heap.
+pub struct Heap {
+    /// What messages call a peer, such as "rank".
+    noun: &'static str,
+    own_idx: usize,
+    own: Arc<Segment>,
+    peers: Vec<OnceLock<Peer>>,
+    directory: Arc<dyn Directory>,
+    connecting: Mutex<()>,
+    /// It starts with the first peer on another host.
+    network: OnceLock<Result<Arc<Network>>>,
+}
+
+impl Heap {
+    /// Makes the segment of peer `own_idx`, and publishes its card. It waits for nobody.
+    pub fn new(
+        noun: &'static str,
+        own_idx: usize,
+        num_peers: usize,
+        size: usize,
+        directory: Arc<dyn Directory>,
+    ) -> Result<Self> {
+        ensure!(
+            own_idx < num_peers,
+            "there is no {noun} {own_idx} among {num_peers}"
+        );
+        let own = Arc::new(Segment::create(size)?);
+        let card = own.card();
+        directory.publish(&format!("card/{own_idx}"), bytemuck::bytes_of(&card))?;
+        let peers: Vec<_> = (0..num_peers).map(|_| OnceLock::new()).collect();
+        let window = own.clone();
+        peers[own_idx].get_or_init(|| Peer { card, window });
+        Ok(Self {
+            noun,
+            own_idx,
+            own,
+            peers,
+            directory,
+            connecting: Mutex::new(()),
+            network: OnceLock::new(),
+        })
+    }
+
+    /// Opens a window on each of `peers`, which must connect to this one in turn. A peer's segment
+    /// can be opened only while the peer holds it, so meet once before any of them leaves.
+    pub fn connect(&self, peers: impl IntoIterator<Item = usize>) -> Result<()> {
+        for idx in peers {
+            let slot = self.slot(idx)?;
+            if slot.get().is_some() {
+                continue;
+            }
+            let bytes = self.await_entry("card", idx)?;
+            let card: Card = bytemuck::try_pod_read_unaligned(&bytes).map_err(|_| {
+                Error::Invalid(format!("{} runs another release of moeway", self.name(idx)))
+            })?;
+            if card.host != self.own.card().host {
+                let window = self.open_remote(idx, card)?;
+                slot.get_or_init(|| Peer { card, window });
+            }
+            let _alone = self.connecting.lock();
+            if slot.get().is_none() {
+                let window = self.open(idx, card)?;
+                slot.get_or_init(|| Peer { card, window });
+            }
+        }
+        Ok(())
+    }
+
+    fn open(&self, idx: usize, card: Card) -> Result<Arc<dyn Window>> {
+        match Segment::open(card)? {
+            Some(segment) => Ok(Arc::new(segment)),
+            None => Err(Error::Died(self.name(idx))),
+        }
+    }
+
+    fn open_remote(&self, idx: usize, card: Card) -> Result<Arc<dyn Window>> {
+        let network = self.network.get_or_init(|| self.join_network()).clone()?;
+        match self.await_entry("address", idx)?.split_first() {
+            // SAFETY: the peer has published its network's address.
+            Some((&LISTENING, address)) => unsafe {
+                network.open(idx, self.name(idx), card, address.to_vec())
+            },
+            entry => {
+                let problem = String::from_utf8_lossy(entry.map_or(&[], |(_, text)| text));
+                Err(Error::Network(format!("on {}, {problem}", self.name(idx))))
+            }
+        }
+    }
+
+    /// Starts to listen, and publishes the address, or else the reason why there is none.
+    fn join_network(&self) -> Result<Arc<Network>> {
+        let network = self.directory.coordinator().and_then(|coordinator| {
+            let interface = Interface::choose(coordinator.as_deref())?;
+            Network::start(self.own_idx, self.peers.len(), self.own.clone(), interface)
+        });
+        let entry = match &network {
+            Ok(network) => [&[LISTENING], network.address()].concat(),
+            Err(error) => [&[!LISTENING], error.to_string().as_bytes()].concat(),
+        };
+        let key = format!("address/{}", self.own_idx);
+        self.directory.publish(&key, &entry)?;
+        network
+    }
+
+    /// Waits for what peer `idx` publishes as `topic/idx`.
+    fn await_entry(&self, topic: &str, idx: usize) -> Result<Vec<u8>> {
+        let key = format!("{topic}/{idx}");
+        self.directory.wait_for(&key, &|| self.name(idx))
+    }
+
+    /// This peer's number.
+    pub fn own_idx(&self) -> usize {
+        self.own_idx
+    }
+
+    /// The number of peers, this one included.
+    pub fn num_peers(&self) -> usize {
+        self.peers.len()
+    }
+
+    /// This peer's memory.
+    pub fn own(&self) -> &Segment {
+        &self.own
+    }
+
+    /// What messages call peer `idx`.
+    pub fn name(&self, idx: usize) -> String {
+        format!("{} {idx}", self.noun)
+    }
+
+    /// The memory of a peer that is connected, or of this one.
+    pub fn window(&self, idx: usize) -> Result<&dyn Window> {
+        Ok(&*self.peer(idx)?.window)
+    }
+
+    /// The host and size of a peer that is connected, or of this one.
+    pub fn card(&self, idx: usize) -> Result<Card> {
+        Ok(self.peer(idx)?.card)
+    }
+
+    /// The peers that are connected, this one included.
+    pub fn connected(&self) -> impl Iterator<Item = (usize, &dyn Window)> {
+        let peers = self.peers.iter().enumerate();
+        peers.filter_map(|(idx, slot)| Some((idx, &*slot.get()?.window)))
+    }
+
+    /// Waits until `ready()`, which looks at this peer's own memory, holds.
+    ///
+    /// `awaited()` gives the number and the name of each peer that the wait still depends on. It
+    /// fails if one of them has gone, at the timeout, on Ctrl-C, or as the process exits.
+    pub fn wait(
+        &self,
+        mut ready: impl FnMut() -> Result<bool>,
+        awaited: impl Fn() -> Vec<(usize, String)>,
+    ) -> Result<()> {
+        let (deadline, mut next_check) = (Deadline::start(), CHECK_INTERVAL);
+        let mut outcome = ready();
+        while outcome == Ok(false) {
+            let elapsed = deadline.elapsed();
+            if elapsed < YIELDING {
+                thread::yield_now();
+                outcome = ready();
+            } else if elapsed < next_check {
+                // The sleep is short at first, since a store through a pointer rings no bell.
+                self.own.doorbell().sleep_unless(deadline.pause(), || {
+                    outcome = ready();
+                    outcome != Ok(false)
+                });
+            } else {
+                next_check = elapsed + CHECK_INTERVAL;
+                let verdict = self.check(&deadline, awaited());
+                // A peer may have done its part just before it went.
+                outcome = ready().and_then(|done| if done { Ok(true) } else { verdict });
+            }
+        }
+        outcome.map(drop)
+    }
+
+    /// Gives `Ok(false)` if a wait may go on.
+    fn check(&self, deadline: &Deadline, awaited: Vec<(usize, String)>) -> Result<bool> {
+        let with = |health| {
+            let has = move |idx| self.window(idx).is_ok_and(|peer| peer.health() == health);
+            let found = awaited.iter().find(|(idx, _)| has(*idx));
+            found.map(|(_, name)| name.clone())
+        };
+        // Those who left may have done so because of the one that died.
+        let gone = with(Health::Dead).map(Error::Died);
+        if let Some(error) = gone.or_else(|| with(Health::Left).map(Error::Left)) {
+            return Err(error);
+        }
+        deadline.check(|| error::list(awaited.iter().map(|(_, name)| name)))?;
+        Ok(false)
+    }
+
+    fn slot(&self, idx: usize) -> Result<&OnceLock<Peer>> {
+        let (slot, num_peers) = (self.peers.get(idx), self.peers.len());
+        slot.ok_or_else(|| {
+            Error::Invalid(format!("there is no {} among {num_peers}", self.name(idx)))
+        })
+    }
+
+    fn peer(&self, idx: usize) -> Result<&Peer> {
+        let peer = self.slot(idx)?.get();
+        peer.ok_or_else(|| Error::Internal(format!("{} is not connected", self.name(idx))))
+    }
+}

@@ -1,0 +1,125 @@
+//! What Python needs to connect the GPUs, and to say what is installed.
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+use super::heap::PyDirectory;
+use crate::gpu::driver::{self, Device};
+use crate::gpu::self_check::{self, Depth};
+use crate::gpu::{HeapSize, Seat, join, kernels, library, world};
+use crate::peers::{Directory, LocalDirectory};
+use crate::{Error, Result};
+
+/// Connects this process's GPUs, each given as its JAX id, PE number and ordinal. Returns why they
+/// cannot serve, if every process knows that.
+#[pyfunction]
+fn rocm_connect(
+    py: Python<'_>,
+    gpus: Vec<(i32, usize, usize)>,
+    num_pes: usize,
+    directory: Option<Py<PyAny>>,
+) -> Result<Option<String>> {
+    let directory: Box<dyn Directory> = match directory {
+        Some(directory) => Box::new(PyDirectory(directory)),
+        None => Box::new(LocalDirectory::default()),
+    };
+    let seats = Vec::from_iter(
+        gpus.iter()
+            .map(|&(_, pe_idx, ordinal)| Seat { pe_idx, ordinal }),
+    );
+    let connect = || {
+        let pes = join(&*directory, &seats, num_pes, HeapSize::for_verbs())?;
+        self_check::on_first_connection(&*directory, &pes)?;
+        world::install(gpus.iter().map(|gpu| gpu.0).zip(pes).collect());
+        Ok(())
+    };
+    match py.detach(connect) {
+        Ok(()) => Ok(None),
+        Err(Error::Reported(reason)) => Ok(Some(reason)),
+        Err(error) => Err(error.during("connecting the GPUs")),
+    }
+}
+
+/// Runs the long self-check on the connected GPUs, and gives the calls compared on each.
+#[pyfunction]
+fn rocm_sweep(py: Python<'_>) -> Result<Vec<usize>> {
+    let pes = Vec::from_iter(world::local().iter().map(|local| local.pe.clone()));
+    py.detach(|| self_check::run(&pes, Depth::Long))
+}
+
+#[pyfunction]
+fn rocm_settle(py: Python<'_>) -> Result<()> {
+    // One fault is raised at a time, so that the next check finds any other.
+    py.detach(|| world::local().iter().try_for_each(|local| local.check()))
+}
+
+/// Names the folders in which HIP is looked for, unless JAX has loaded it.
+#[pyfunction]
+fn rocm_set_library_folders(folders: Vec<PathBuf>) {
+    driver::api::set_folders(folders);
+}
+
+#[pyfunction]
+fn rocm_compiler() -> &'static str {
+    kernels::compiler()
+}
+
+#[pyfunction]
+fn rocm_set_blocking(blocking: bool) {
+    world::set_blocking(blocking);
+}
+
+#[pyfunction]
+fn rocm_architectures() -> Result<Vec<&'static str>> {
+    kernels::ensure_built().map(|()| kernels::architectures())
+}
+
+#[pyfunction]
+fn rocm_bundle() -> &'static [u8] {
+    kernels::bundle()
+}
+
+#[pyfunction]
+fn rocm_bitcode(architecture: &str) -> Result<&'static [u8]> {
+    library::bitcode(architecture)
+}
+
+#[pyfunction]
+fn rocm_headers() -> Vec<(&'static str, &'static str)> {
+    library::HEADERS.to_vec()
+}
+
+/// The library's name, its version, and whether it is the emulator.
+#[pyfunction]
+fn rocm_library() -> Result<(&'static str, (i32, i32), bool)> {
+    driver::library().map(|library| (&*library.name, library.version, library.is_emulator))
+}
+
+#[pyfunction]
+fn rocm_gpu_names() -> Result<Vec<String>> {
+    (0..Device::count()?)
+        .map(|ordinal| Device::new(ordinal)?.name())
+        .collect()
+}
+
+#[pyfunction]
+fn rocm_current_gpu() -> Result<usize> {
+    Device::current().map(Device::ordinal)
+}
+
+pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_function(wrap_pyfunction!(rocm_connect, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_sweep, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_settle, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_set_library_folders, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_compiler, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_set_blocking, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_architectures, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_bundle, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_bitcode, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_headers, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_current_gpu, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_library, module)?)?;
+    module.add_function(wrap_pyfunction!(rocm_gpu_names, module)?)
+}
