@@ -8,13 +8,11 @@ pub mod core;
 pub mod cpu;
 pub mod ffi;
 pub mod gpu;
-pub mod handlers;
 pub mod mori;
 pub mod peers;
 #[cfg(feature = "python")]
 mod python;
 pub mod shmem;
-pub mod staged;
 
 pub use crate::core::error::{Error, Result};
 pub use crate::core::{settings, threads};

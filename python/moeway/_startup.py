@@ -7,13 +7,12 @@ import atexit
 import re
 import signal
 import sys
-import threading
-import traceback
 
 import jax
 
 from moeway import _native
 from moeway._backends.gpu import install as rocm_install
+from moeway._jax import census
 
 OLDEST_JAX = (0, 9, 1)
 
@@ -40,20 +39,9 @@ def find_rocm() -> None:
     _native.rocm_set_library_folders([root / "lib" for root in rocm_install.roots()])
 
 
-def _thread_census() -> tuple[list[int], bool]:
-    """The ids of Python's own threads, and whether one of XLA's is in a host callback."""
-    # Python makes a dummy for a foreign thread that asks who it is.
-    own = [t for t in threading.enumerate() if type(t).__name__ != "_DummyThread"]
-    idents = {thread.ident for thread in own}
-    foreign = (frame for ident, frame in sys._current_frames().items() if ident not in idents)
-    roots = ([*traceback.walk_stack(frame)][-1][0] for frame in foreign)
-    in_callback = any(root.f_globals.get("__name__", "").startswith("jax.") for root in roots)
-    return [thread.native_id for thread in own if thread.native_id], in_callback
-
-
 def register_hooks() -> None:
     """Lets Ctrl-C and the interpreter's exit end a wait, and an error wait for host callbacks."""
-    _native.set_thread_census(_thread_census)
+    _native.set_census(census)
     # A program with a handler of its own, say to save a checkpoint, wants its step to finish.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         _native.end_waits_on_ctrl_c()

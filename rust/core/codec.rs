@@ -4,6 +4,15 @@
 //! or a NaN gets a NaN scale, so all of it arrives as NaN. Zeros arrive as zeros of the same sign.
 //! Nothing here branches on a value, so the loops vectorise where they are inlined.
 
+/// How rows are encoded while they travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Codec {
+    /// In a format of the verbs.
+    Wire(Wire),
+    /// In a format of mori's.
+    Quant(Quant),
+}
+
 /// A quantised format for rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wire {

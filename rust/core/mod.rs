@@ -3,6 +3,7 @@
 pub mod codec;
 pub mod config;
 pub mod error;
+pub mod fault;
 pub mod plan;
 pub mod settings;
 pub mod tensor;

@@ -7,6 +7,7 @@
 //! | combine | `source`, `slots`, `weights` if weighted, `rows` | the sums |
 //! | dot | `source`, `slots`, `x`, `rows` | one product per slot: the gradient of the weights |
 
+use crate::core::codec::{Codec, Quant};
 use crate::core::config::{Config, MAX_BUFFER_BYTES, MAX_ROWS, MAX_TOP_K};
 use crate::core::tensor::{DType, Float, Shape};
 use crate::{Error, Result, ensure};
@@ -31,6 +32,55 @@ pub struct Sizes {
     pub num_tokens: usize,
     /// The slots of each token.
     pub top_k: usize,
+}
+
+/// All that the ranks of one call must agree on, besides the shapes of their rows.
+#[derive(Clone, Debug)]
+pub struct Terms {
+    /// The verb.
+    pub verb: Verb,
+    /// The options that a compiled program stores.
+    pub config: Config,
+    /// Where the ranks differ in their token counts, a bound that they share. It replaces the
+    /// count in `source`, which is then `rank * max_tokens + token`.
+    pub max_tokens: Option<usize>,
+    /// Whether route takes an int32 id past the last expert for no expert, and not for a fault.
+    pub skips_bad_ids: bool,
+    /// The byte that fills the padding rows of each array of a dispatch. It is zero if not listed.
+    pub padding: &'static [u8],
+    /// The format in which combine's rows travel, in place of the config's.
+    pub quant: Quant,
+    /// The caller's own words for the call, if it has any. Messages then show these.
+    pub label: String,
+}
+
+impl Terms {
+    /// The terms of a call that has only the options of its config.
+    pub fn new(verb: Verb, config: Config) -> Self {
+        Self {
+            verb,
+            config,
+            max_tokens: None,
+            skips_bad_ids: false,
+            padding: &[],
+            quant: Quant::None,
+            label: String::new(),
+        }
+    }
+
+    /// How floating-point rows are encoded while they travel.
+    pub fn codec(&self) -> Option<Codec> {
+        match (self.verb, self.quant) {
+            (Verb::Route | Verb::Dot, _) => None,
+            (_, Quant::None) => self.config.wire.map(Codec::Wire),
+            (_, quant) => Some(Codec::Quant(quant)),
+        }
+    }
+
+    /// The byte that fills the padding rows of the array at position `part` of a dispatch.
+    pub fn padding_of(&self, part: usize) -> u8 {
+        self.padding.get(part).copied().unwrap_or(0)
+    }
 }
 
 impl Verb {

@@ -4,86 +4,155 @@
 //! independent `psum` that the first now skips, it waits there until XLA aborts the process. All
 //! devices run the same program, so once none of them has anything left to run, each has done
 //! every collective that does not depend on the failed call, and none can be stranded.
+//!
+//! XLA does not say what a device has left to run, so this looks at the state of the threads.
 
 use std::fs;
+use std::sync::OnceLock;
 use std::thread::sleep;
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use crate::peers::{CallId, Deadline, Meeting, Record};
+use crate::settings;
 
-use crate::peers::Deadline;
-
-/// For this long every thread may be running a program. Then Python's own threads no longer
-/// count, since they may never rest.
-const BRIEFLY: Duration = Duration::from_secs(3);
+/// For this long, any thread that runs may be running the program. After that only XLA's threads
+/// and moeway's count, since the others may never rest.
+const BRIEFLY: Duration = Duration::from_millis(1500);
 const PAUSE: Duration = Duration::from_millis(2);
 /// Work that passes from thread to thread can slip between the reads of one look.
 const NUM_QUIET_LOOKS: usize = 3;
 
-/// The name that a thread has while it waits here, so that such threads ignore each other.
-const WAITER: &std::ffi::CStr = c"moeway-settle";
+/// The name that a thread has while it looks, so that such threads ignore each other.
+const LOOKER: &std::ffi::CStr = c"moeway-settle";
 
-/// What the interpreter knows of this process's threads.
-#[derive(Default)]
-pub struct PythonThreads {
-    /// The ids of those that Python started.
-    pub ids: Vec<u32>,
-    /// Whether a program is in a host callback, where it may sleep and yet not be idle.
-    pub in_callback: bool,
+/// What the interpreter knows of the programs of this process.
+pub trait Census: Send + Sync {
+    /// Whether one is in a host callback, where it may sleep and yet not be idle.
+    fn is_in_callback(&self) -> bool;
+
+    /// Whether launches are pending on more than one set of devices. XLA's threads may then be
+    /// busy with another program than the one that has failed.
+    fn has_other_launches(&self) -> bool;
 }
 
-type Census = Box<dyn Fn() -> PythonThreads + Send>;
-static CENSUS: Mutex<Option<Census>> = Mutex::new(None);
+/// The interpreter sets this as it imports moeway.
+pub static CENSUS: OnceLock<Box<dyn Census>> = OnceLock::new();
 
-/// Says how to ask the interpreter.
-pub fn set_census(census: impl Fn() -> PythonThreads + Send + 'static) {
-    *CENSUS.lock() = Some(Box::new(census));
+/// What a look finds. Of the findings of several processes, the highest counts.
+#[derive(Clone, Copy, PartialEq)]
+enum Finding {
+    Idle,
+    Busy,
+    OutOfTime,
 }
 
 /// Returns once the given processes are running no program, or at the timeout.
 pub fn wait_until_idle(pids: &[u32]) {
-    wait_until_idle_or(
-        pids,
-        Deadline::after(crate::settings::timeout().max(BRIEFLY)),
-    );
+    wait_until_idle_or(pids, Deadline::after(settings::timeout().max(2 * BRIEFLY)));
 }
 
 /// The same, until `deadline`.
 pub fn wait_until_idle_or(pids: &[u32], deadline: Deadline) {
+    wait(pids, deadline, |finding| finding);
+}
+
+/// Waits until every process of a call that has failed in all of them is idle, and then closes the
+/// launch. They compare their findings after each look, so all stop after the same one.
+pub fn wait_and_close(failed: &Meeting) {
+    let mut round = Meeting {
+        id: failed.id.of_launch(),
+        ..failed.clone()
+    };
+    let rank = failed.team.rank_of(failed.team.heap().own_idx());
+    let deadline = Deadline::after(settings::timeout().max(2 * BRIEFLY));
+    wait(&[std::process::id()], deadline, |finding| {
+        round.id = CallId {
+            iteration: round.id.iteration + 1,
+            ..round.id
+        };
+        let (rank, words) = (rank.clone(), vec![finding as u64]);
+        let record = Record {
+            rank,
+            terms: Ok(String::new()),
+            words,
+        };
+        let records = round.join(&record).and_then(|()| round.conclude());
+        match records.map(|all| all.into_iter().flat_map(|record| record.words).max()) {
+            Ok(Some(0)) => Finding::Idle,
+            Ok(Some(1)) => Finding::Busy,
+            _ => Finding::OutOfTime,
+        }
+    });
+    // If this fails the process has given up, and its next call says so.
+    let _ = failed.close();
+}
+
+/// Whether none of XLA's threads or moeway's has anything to run now.
+pub fn is_idle() -> bool {
+    as_looker(|| !is_running(&[std::process::id()], false) && !is_in_callback())
+}
+
+/// Looks until enough looks in a row are quiet. `share` turns one's own finding into that of all.
+fn wait(pids: &[u32], deadline: Deadline, mut share: impl FnMut(Finding) -> Finding) {
+    let look = || {
+        let is_early = deadline.elapsed() < BRIEFLY;
+        let is_excused = || !is_early && CENSUS.get().is_some_and(|it| it.has_other_launches());
+        match deadline.check(String::new) {
+            Err(_) => Finding::OutOfTime,
+            Ok(()) if is_in_callback() || is_running(pids, is_early) && !is_excused() => {
+                Finding::Busy
+            }
+            Ok(()) => Finding::Idle,
+        }
+    };
+    as_looker(|| {
+        let mut num_quiet = 0;
+        while num_quiet < NUM_QUIET_LOOKS {
+            sleep(if num_quiet > 0 {
+                PAUSE
+            } else {
+                deadline.pause().max(PAUSE)
+            });
+            num_quiet = match share(look()) {
+                Finding::Idle => num_quiet + 1,
+                Finding::Busy => 0,
+                Finding::OutOfTime => return,
+            };
+        }
+    });
+}
+
+fn as_looker<T>(work: impl FnOnce() -> T) -> T {
     let mut name = [0_u8; 16];
     // SAFETY: the first call writes at most 16 bytes, and the second reads a C string.
     unsafe {
         libc::prctl(libc::PR_GET_NAME, name.as_mut_ptr());
-        libc::prctl(libc::PR_SET_NAME, WAITER.as_ptr());
+        libc::prctl(libc::PR_SET_NAME, LOOKER.as_ptr());
     }
-    let mut num_quiet = 0;
-    while num_quiet < NUM_QUIET_LOOKS && deadline.check(String::new).is_ok() {
-        sleep(if num_quiet > 0 {
-            PAUSE
-        } else {
-            deadline.pause().max(PAUSE)
-        });
-        let mut python = CENSUS.lock().as_ref().map(|ask| ask()).unwrap_or_default();
-        if deadline.elapsed() < BRIEFLY {
-            python.ids.clear();
-        }
-        let busy = python.in_callback || pids.iter().any(|&pid| is_busy(pid, &python.ids));
-        num_quiet = if busy { 0 } else { num_quiet + 1 };
-    }
+    let outcome = work();
     // SAFETY: `name` holds the C string that the kernel wrote.
     unsafe { libc::prctl(libc::PR_SET_NAME, name.as_ptr()) };
+    outcome
 }
 
-fn is_busy(pid: u32, ignored: &[u32]) -> bool {
-    let threads = fs::read_dir(format!("/proc/{pid}/task"));
-    threads.into_iter().flatten().flatten().any(|thread| {
+fn is_in_callback() -> bool {
+    CENSUS.get().is_some_and(|census| census.is_in_callback())
+}
+
+/// Whether a thread of one of the processes is running: any thread, or one that runs programs.
+fn is_running(pids: &[u32], any_thread: bool) -> bool {
+    let tasks = pids
+        .iter()
+        .flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
+    tasks.flatten().flatten().any(|thread| {
         // The line reads "tid (name) state ...".
         let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
-        let id = stat.split(' ').next().and_then(|id| id.parse().ok());
         stat.rsplit_once(") ").is_some_and(|(name, state)| {
-            state.starts_with(['R', 'D'])
-                && !name.as_bytes().ends_with(WAITER.to_bytes())
-                && !id.is_some_and(|id| ignored.contains(&id))
+            let runs_programs = ["XLA", "moeway-call", "moeway-work"]
+                .iter()
+                .any(|it| name.contains(it));
+            let is_looker = name.as_bytes().ends_with(LOOKER.to_bytes());
+            state.starts_with(['R', 'D']) && (runs_programs || any_thread && !is_looker)
         })
     })
 }

@@ -36,6 +36,11 @@ impl Launch {
         self.run_id
     }
 
+    /// The site of the call.
+    pub fn site(self) -> u64 {
+        self.site
+    }
+
     /// Whether a later call, whose launch is `other`, belongs to this launch.
     pub fn includes(self, other: Self) -> bool {
         self.run_id == other.run_id && other.site < self.site_bound

@@ -48,6 +48,23 @@ macro_rules! target {
     }};
 }
 
+/// Makes the [`Target`] of each verb from the start of their names, their [`Memory`], and a
+/// `fn(Verb, Call) -> Result<()>`.
+#[macro_export]
+macro_rules! verb_targets {
+    ($prefix:literal, $memory:expr, $execute:expr) => {
+        $crate::verb_targets!($prefix, $memory, $execute;
+            Route "route", Dispatch "dispatch", Combine "combine", Dot "dot")
+    };
+    ($prefix:literal, $memory:expr, $execute:expr; $($verb:ident $name:literal),*) => {{
+        use $crate::core::verb::Verb;
+        const EXECUTE: fn(Verb, $crate::ffi::Call<'_>) -> $crate::Result<()> = $execute;
+        [$($crate::target!(concat!($prefix, $name), $memory, Verb::$verb.name(), |call| {
+            EXECUTE(Verb::$verb, call)
+        })),*]
+    }};
+}
+
 /// Serves one call frame. No panic leaves it.
 ///
 /// # Safety

@@ -8,6 +8,8 @@ use std::sync::atomic::{AtomicU32, AtomicU64};
 use bytemuck::{Pod, Zeroable};
 
 pub use super::driver::LANES;
+use crate::Error;
+use crate::core::fault::{Fault, Signature, kind, stopped};
 
 /// The most GPUs in a world.
 pub const MAX_PES: usize = 256;
@@ -15,7 +17,6 @@ pub const ANY_PE: usize = MAX_PES;
 pub const STOP_ALL: u32 = u32::MAX;
 /// The most arrays that one round of a dispatch carries.
 pub const MAX_PAYLOADS: usize = 8;
-pub const SIGNATURE_WORDS: usize = 14;
 /// The notes at the start of every heap.
 pub const MAILBOX_BYTES: usize = 2 * MAX_PES * 128;
 
@@ -45,36 +46,6 @@ pub enum IdType {
     I64,
     U64,
     I32InRange,
-}
-
-pub mod fault_kind {
-    pub const NONE: u32 = 0;
-    pub const BAD_ID: u32 = 1;
-    pub const OVERFLOW: u32 = 2;
-    pub const BAD_ROUTING: u32 = 3;
-    pub const MISMATCH: u32 = 4;
-    pub const TOO_FEW_ROWS: u32 = 5;
-    pub const BAD_PE: u32 = 6;
-    pub const BAD_ADDRESS: u32 = 7;
-    pub const BAD_OPERATION: u32 = 8;
-    pub const STALLED: u32 = 9;
-    pub const STOPPED: u32 = 10;
-    pub const DIED: u32 = 11;
-    pub const BAD_MEMBERS: u32 = 12;
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Fault {
-    pub kind: u32,
-    pub verb: u32,
-    pub rank: u16,
-    pub group: u16,
-    pub num_groups: u32,
-    pub id: u64,
-    pub value: u64,
-    pub expected: u64,
-    pub location: u64,
 }
 
 #[repr(C)]
@@ -115,7 +86,7 @@ pub struct Call {
     pub num_ranks: u32,
     pub num_groups: u32,
     pub round: u32,
-    pub signature: [u32; SIGNATURE_WORDS],
+    pub signature: Signature,
 }
 
 #[repr(C)]
@@ -281,4 +252,31 @@ pub struct AtomicArgs {
     pub expected: u64,
     pub op: u32,
     pub pe: u32,
+}
+
+/// The error that a shmem operation of a kernel left as `word`.
+pub fn shmem_error(word: u64, num_pes: usize, first_dead: u32) -> Error {
+    let (kind, value) = ((word >> 56) as u32, word << 8 >> 8);
+    let awaited = match value as usize {
+        ANY_PE => "a signal".to_owned(),
+        pe => format!("PE {pe}"),
+    };
+    match kind {
+        kind::BAD_PE => Error::Invalid(format!("there is no PE {} among {num_pes}", value as i32)),
+        kind::BAD_ADDRESS => Error::Invalid(format!(
+            "the range at {value:#x} is not aligned, or is not within symmetric memory"
+        )),
+        kind::BAD_OPERATION => Error::Invalid(format!(
+            "operation code {} is not one that the call takes",
+            value as i32
+        )),
+        kind::STALLED => Error::Timeout {
+            awaited,
+            timeout: crate::settings::timeout(),
+        },
+        kind::STOPPED => stopped(awaited),
+        kind::DIED if value as usize == ANY_PE => Error::Died(format!("PE {first_dead}")),
+        kind::DIED => Error::Died(awaited),
+        kind => Error::Internal(format!("a kernel reported fault {kind}")),
+    }
 }

@@ -23,41 +23,28 @@ use crate::core::verb::Verb;
 use crate::cpu::settle;
 use crate::ffi::{Buffers, Call, Deferred, Memory, Target};
 use crate::gpu::driver::{OwnedStream, Stream};
-use crate::{Error, Result, ensure, settings, target, threads};
+use crate::{Error, Result, ensure, settings, target, threads, verb_targets};
 
 /// The targets for the CPU platform.
 pub fn targets() -> Vec<Target> {
-    macro_rules! verb {
-        ($name:literal, $verb:expr) => {
-            target!($name, Memory::Host, $verb.name(), |call| execute(
-                $verb, call
-            ))
-        };
-    }
-    vec![
-        target!("moeway_emulated_pe", Memory::Host, IDENTIFY, |call| {
-            let gpu = Runner::of(&call)?;
-            // SAFETY: the emulator's device memory is the host's, and the result outlives the wait.
-            unsafe {
-                identify(
-                    &gpu.local.pe,
-                    gpu.side_stream.get(),
-                    call.buffers().results(),
-                )
-            }?;
-            gpu.side_stream.get().synchronize()
-        }),
-        target!(
-            "moeway_emulated_ticket",
-            Memory::Host,
-            IDENTIFY,
-            draw_ticket
-        ),
-        verb!("moeway_emulated_route", Verb::Route),
-        verb!("moeway_emulated_dispatch", Verb::Dispatch),
-        verb!("moeway_emulated_combine", Verb::Combine),
-        verb!("moeway_emulated_dot", Verb::Dot),
+    let number = target!("moeway_emulated_pe", Memory::Host, IDENTIFY, |call| {
+        let runner = Runner::of(&call)?;
+        let stream = runner.side_stream.get();
+        // SAFETY: the emulator's device memory is the host's, and the result outlives the wait.
+        unsafe { identify(&runner.local.pe, stream, call.buffers().results()) }?;
+        stream.synchronize()
+    });
+    let ticket = target!(
+        "moeway_emulated_ticket",
+        Memory::Host,
+        IDENTIFY,
+        draw_ticket
+    );
+    [
+        &verb_targets!("moeway_emulated_", Memory::Host, execute)[..],
+        &[number, ticket],
     ]
+    .concat()
 }
 
 fn draw_ticket(mut call: Call<'_>) -> Result<()> {

@@ -7,34 +7,25 @@ use super::world::{self, Local};
 use super::{DeviceArray, Exchange, GpuPe, GridChoice, Members, kernels};
 use crate::core::config::Config;
 use crate::core::tensor::{DType, Shape};
-use crate::core::verb::Verb;
+use crate::core::verb::{Terms, Verb};
 use crate::ffi::{Buffer, Call, Launch, Memory, Target};
 use crate::gpu::driver::Stream;
-use crate::{Error, Result, ensure, target};
+use crate::{Error, Result, ensure, target, verb_targets};
 
 /// The operation that errors of the PE number's call name.
 pub const IDENTIFY: &str = "moeway on ROCm";
 
 /// The targets for the ROCm platform.
 pub fn targets() -> Vec<Target> {
-    macro_rules! verb {
-        ($name:literal, $verb:expr) => {
-            target!($name, Memory::Device, $verb.name(), |call| execute(
-                $verb, &call
-            ))
-        };
-    }
-    vec![
-        target!("moeway_rocm_pe", Memory::Device, IDENTIFY, |call| {
-            let (local, stream) = locate(&call)?;
-            // SAFETY: the results of a call on this platform are valid on its stream.
-            unsafe { identify(&local.pe, stream, call.buffers().results()) }
-        }),
-        verb!("moeway_rocm_route", Verb::Route),
-        verb!("moeway_rocm_dispatch", Verb::Dispatch),
-        verb!("moeway_rocm_combine", Verb::Combine),
-        verb!("moeway_rocm_dot", Verb::Dot),
-    ]
+    let number = target!("moeway_rocm_pe", Memory::Device, IDENTIFY, |call| {
+        let (local, stream) = locate(&call)?;
+        // SAFETY: the results of a call on this platform are valid on its stream.
+        unsafe { identify(&local.pe, stream, call.buffers().results()) }
+    });
+    let verbs = verb_targets!("moeway_rocm_", Memory::Device, |verb, call| execute(
+        verb, &call
+    ));
+    [&verbs[..], &[number]].concat()
 }
 
 /// The stream of a call on the ROCm platform.
@@ -139,17 +130,16 @@ impl Request {
             local.settle()?;
         }
         let exchange = Exchange {
-            verb,
-            config,
+            terms: &Terms::new(verb, config),
             members,
-            max_tokens: None,
             grid: GridChoice::default(),
-            drop_in: None,
+            num_rows: None,
+            follows: false,
             operands: &arrays(operands),
             results: &arrays(results),
         };
         // SAFETY: the caller's promise, and XLA gives each result a buffer of its own.
-        unsafe { exchange.enqueue(&local.pe, stream) }?;
+        unsafe { exchange.begin(&local.pe, stream) }?.finish()?;
         match world::is_blocking() {
             true => local.settle(),
             false => Ok(()),

@@ -12,7 +12,6 @@ pub mod abi;
 pub mod driver;
 pub mod emulator;
 mod exchange;
-pub mod fault;
 pub mod handlers;
 pub mod heap;
 mod join;
@@ -25,7 +24,7 @@ pub mod shmem;
 mod watch;
 pub mod world;
 
-pub use exchange::{DeviceArray, DropIn, Exchange};
+pub use exchange::{Begun, DeviceArray, Exchange};
 pub use heap::{GpuCard, GpuHeap, HeapSize};
 pub use join::{Seat, join};
 pub use kernels::GridChoice;

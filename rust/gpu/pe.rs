@@ -10,13 +10,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use bytemuck::Zeroable;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::abi::{self, MAX_PES, STOP_ALL};
-use super::fault::{self, Signature};
 use super::heap::{ARRIVALS_OFFSET, GpuCard, GpuHeap, Mapping, STAGING_OFFSET};
 use super::kernels::{GridChoice, Kernels};
 use super::progress;
+use crate::core::fault::{self, Fault, Signature};
 use crate::core::verb::Verb;
 use crate::gpu::driver::{Device, DeviceMemory, Pinned, Stream};
 use crate::{Error, Result, ensure, settings};
@@ -64,26 +64,31 @@ struct Queue {
 
 /// Hands out the kernel arguments for each round of one call.
 pub struct Rounds<'a> {
-    queue: &'a mut Queue,
-    next: abi::Call,
+    queue: MutexGuard<'a, Queue>,
+    call: abi::Call,
+    next_round: u32,
 }
 
 impl Rounds<'_> {
     /// Makes these later rounds of the call before. After a fault in that, they meet nobody, so
     /// ranks that disagree on the number of rounds stay in step.
     pub fn resume(&mut self) {
-        self.next.round += 1;
+        self.next_round += 1;
     }
 
-    /// Starts a round, whose last kernel must conclude it.
-    pub fn begin(&mut self) -> abi::Call {
-        self.queue.last_serial += 1;
-        let call = abi::Call {
-            serial: self.queue.last_serial,
-            ..self.next
-        };
-        self.next.round += 1;
-        call
+    /// The arguments of the next kernel. The last kernel of each round must conclude it.
+    pub fn arguments(&mut self, starts_round: bool) -> abi::Call {
+        if starts_round {
+            self.queue.last_serial += 1;
+            (self.call.serial, self.call.round) = (self.queue.last_serial, self.next_round);
+            self.next_round += 1;
+        }
+        self.call
+    }
+
+    /// Passes on the outcome of a launch. An error leaves the peers waiting, so it ends the PE's use.
+    pub fn or_fail(&mut self, outcome: Result<()>) -> Result<()> {
+        outcome.inspect_err(|error| self.queue.failure = Some(error.clone()))
     }
 }
 
@@ -221,7 +226,7 @@ impl GpuPe {
         }
         self.status.shmem_fault.store(0, Release);
         let first_dead = self.first_dead().unwrap_or_default();
-        Err(fault::of_shmem(word, self.num_pes(), first_dead))
+        Err(abi::shmem_error(word, self.num_pes(), first_dead))
     }
 
     /// The first PE whose process ended.
@@ -279,10 +284,14 @@ impl GpuPe {
     ) -> Result<()> {
         let grid = self.kernels.grid(GridChoice::default(), 1);
         let signature = fault::roll_call_signature(verb);
+        let mut rounds = self.call(stream, members, mesh, signature)?;
         // SAFETY: the caller's promise; all else that the kernel uses is owned by `self`.
-        self.call(stream, members, mesh, signature, |rounds| unsafe {
-            self.kernels.roll_call.launch(stream, grid, &rounds.begin())
-        })
+        let outcome = unsafe {
+            self.kernels
+                .roll_call
+                .launch(stream, grid, &rounds.arguments(true))
+        };
+        rounds.or_fail(outcome)
     }
 
     /// Queues the shmem barrier between all PEs. [`Self::take_shmem_fault`] raises its fault.
@@ -306,16 +315,14 @@ impl GpuPe {
         Ok(())
     }
 
-    /// Lets `launch` queue the rounds of a collective call between `num_ranks` times `num_groups`
-    /// members. An error from it leaves the peers waiting, so it ends this PE's use.
+    /// Starts a collective call between `num_ranks` times `num_groups` members.
     pub fn call(
         &self,
         stream: Stream<'_>,
         members: Members,
         (num_ranks, num_groups): (usize, usize),
         signature: Signature,
-        launch: impl FnOnce(&mut Rounds<'_>) -> Result<()>,
-    ) -> Result<()> {
+    ) -> Result<Rounds<'_>> {
         self.ensure_own(stream)?;
         let (size, num_pes) = (num_ranks * num_groups, self.num_pes());
         ensure!(
@@ -341,10 +348,10 @@ impl GpuPe {
         }
         if std::mem::take(&mut queue.must_clear) {
             // SAFETY: the fault starts the state, which is ours.
-            unsafe { stream.zero(self.state.address(), size_of::<abi::Fault>()) }?;
+            unsafe { stream.zero(self.state.address(), size_of::<Fault>()) }?;
         }
         queue.timeout = settings::timeout();
-        let next = abi::Call {
+        let call = abi::Call {
             state: self.state.address(),
             status: self.status.device_address(),
             members,
@@ -358,11 +365,11 @@ impl GpuPe {
             round: 0,
             signature,
         };
-        let outcome = launch(&mut Rounds {
-            queue: &mut queue,
-            next,
-        });
-        outcome.inspect_err(|error| queue.failure = Some(error.clone()))
+        Ok(Rounds {
+            queue,
+            call,
+            next_round: 0,
+        })
     }
 
     /// The rounds that have ended.
@@ -370,7 +377,7 @@ impl GpuPe {
         self.status.completed.load(Acquire)
     }
 
-    fn fault(&self) -> abi::Fault {
+    fn fault(&self) -> Fault {
         bytemuck::cast(self.status.fault.each_ref().map(|word| word.load(Relaxed)))
     }
 

@@ -6,6 +6,7 @@
 use crate::core::codec::Quant;
 use crate::core::config::{self, Layout, MAX_DEVICES, MAX_EXPERTS, MAX_ROWS, MAX_TOP_K, Overflow};
 use crate::core::config::{choice, count, within};
+use crate::core::verb::{Terms, Verb};
 use crate::{Error, Result};
 
 const VERSION: i32 = 1;
@@ -101,9 +102,10 @@ impl Config {
         self.world_size * per_rank
     }
 
-    /// The same exchange, as the verbs describe it.
-    pub fn rank_layout(&self) -> config::Config {
-        config::Config {
+    /// The terms of one of the verbs that make up a call. `call` says what else the ranks must
+    /// agree on.
+    pub fn terms(&self, verb: Verb, call: &str) -> Terms {
+        let config = config::Config {
             num_ranks: self.world_size,
             num_groups: 1,
             num_experts: self.world_size * self.experts_per_rank,
@@ -113,13 +115,33 @@ impl Config {
             on_overflow: Overflow::Error,
             weighted: false,
             wire: None,
+        };
+        let Self {
+            max_tokens,
+            experts_per_rank,
+            top_k,
+            quant,
+            ..
+        } = *self;
+        Terms {
+            verb,
+            config,
+            max_tokens: Some(max_tokens),
+            skips_bad_ids: true,
+            // The second array is the ids, and -1 pads those.
+            padding: &[0, 0xff],
+            quant: if verb == Verb::Combine {
+                quant
+            } else {
+                Quant::None
+            },
+            label: format!(
+                "calls {call}, with max_num_inp_token_per_rank={max_tokens}, \
+                 num_experts_per_rank={experts_per_rank}, num_experts_per_token={top_k}, \
+                 max_total_recv_tokens={}, quant_type={quant:?}",
+                self.max_total_recv_tokens
+            ),
         }
-    }
-
-    /// The rank that holds an expert. An id out of range has none, and is skipped.
-    pub fn rank_of(&self, id: i32) -> Option<usize> {
-        let rank = usize::try_from(id).ok()? / self.experts_per_rank;
-        (rank < self.world_size).then_some(rank)
     }
 
     /// The error of a rank that would get `demand` rows, which is over the capacity.
@@ -129,18 +151,5 @@ impl Config {
             "rank {rank} would receive {demand} tokens, but max_total_recv_tokens={limit} gives it \
              room for {capacity}; raise it, or set it to 0"
         ))
-    }
-
-    /// What all ranks must agree on.
-    pub fn terms(&self) -> String {
-        format!(
-            "max_num_inp_token_per_rank={}, num_experts_per_rank={}, num_experts_per_token={}, \
-             max_total_recv_tokens={}, quant_type={:?}",
-            self.max_tokens,
-            self.experts_per_rank,
-            self.top_k,
-            self.max_total_recv_tokens,
-            self.quant
-        )
     }
 }

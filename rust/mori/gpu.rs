@@ -1,6 +1,6 @@
 //! `moeway.mori` on a GPU: the verbs in the rank layout, with each op's routing kept on the device.
 //!
-//! The operands and results are those of the CPU's calls. A ticket only orders them, so none is
+//! The operands and results are those of the CPU's calls. A token only orders them, so none is
 //! written.
 
 use std::any::Any;
@@ -10,12 +10,12 @@ use super::{Config, Options};
 use crate::core::codec::Quant;
 use crate::core::config::Place;
 use crate::core::tensor::{DType, Shape};
-use crate::core::verb::Verb;
+use crate::core::verb::{Terms, Verb};
 use crate::ffi::{Buffers, Launch, Launches, Target};
 use crate::gpu::driver::{Caching, DeviceMemory, Stream};
 use crate::gpu::handlers::arrays;
 use crate::gpu::shmem::{Tenant, Work};
-use crate::gpu::{DeviceArray, DropIn, Exchange, GpuPe, GridChoice, Members, Session, abi, world};
+use crate::gpu::{DeviceArray, Exchange, GpuPe, GridChoice, Members, Session, abi, world};
 use crate::{Error, Result, ensure, session_targets};
 
 /// Past either bound, a new op takes over the tables of the oldest one of the same size.
@@ -261,10 +261,6 @@ impl Call<'_> {
             address: outputs[4].address,
             ..demand
         };
-        let mut terms = DropIn {
-            terms: config.terms(),
-            ..DropIn::default()
-        };
         // SAFETY: the caller's promise, and the tables live as long as the session.
         unsafe {
             // Combine gives a result for every token that the rank might have had.
@@ -273,14 +269,16 @@ impl Call<'_> {
                     .fill(slots.address, -1, 2 * config.max_tokens * config.top_k)?;
             }
             let tables = [group_size, count, demand, source, expert, slots];
-            self.enqueue(Verb::Route, &terms, &inputs[1..2], &tables)?;
-            terms.continues = true;
-            self.enqueue(
-                Verb::Dispatch,
-                &terms,
-                &[&[source, slots], &inputs[..]].concat(),
-                &outputs[..4],
-            )?;
+            let (route, dispatch) = (
+                config.terms(Verb::Route, ""),
+                config.terms(Verb::Dispatch, ""),
+            );
+            self.enqueue(self.exchange(&route, &inputs[1..2], &tables))?;
+            let operands = [&[source, slots], &inputs[..]].concat();
+            self.enqueue(Exchange {
+                follows: true,
+                ..self.exchange(&dispatch, &operands, &outputs[..4])
+            })?;
         }
         route.stamp = Some(stamp);
         Ok(())
@@ -301,33 +299,29 @@ impl Call<'_> {
              functions or loops need a data dependence between them"
         );
         let [slots, source, ..] = route.tables(&shapes);
-        let terms = format!(
-            "{}, {:?}, {}",
-            config.terms(),
-            route.stamp,
-            outputs[1].shape
+        let mut terms = config.terms(
+            Verb::Combine,
+            &format!("{:?}, {}", route.stamp, outputs[1].shape),
         );
-        let parts = [(config.quant, false), (Quant::None, true)];
-        for ((input, output), (quant, continues)) in inputs.into_iter().zip(outputs).zip(parts) {
-            let whole = input.shape.with_rows(config.capacity());
-            let extras = DropIn {
-                terms: terms.clone(),
-                quant,
-                continues,
-                num_rows: input.shape.dims[0],
-            };
-            let operands = [
-                source,
-                slots,
-                DeviceArray {
-                    shape: &whole,
-                    ..input
-                },
-            ];
-            if !continues || whole.row_len() > 0 {
+        for ((input, output), follows) in inputs.into_iter().zip(outputs).zip([false, true]) {
+            let shape = &input.shape.with_rows(config.capacity());
+            let (operands, results) = ([source, slots, DeviceArray { shape, ..input }], [output]);
+            if !follows || shape.row_len() > 0 {
+                let (num_rows, exchange) = (
+                    Some(input.shape.dims[0]),
+                    self.exchange(&terms, &operands, &results),
+                );
                 // SAFETY: as in `dispatch`, and no row is read past `num_rows`.
-                unsafe { self.enqueue(Verb::Combine, &extras, &operands, &[output]) }?;
+                unsafe {
+                    self.enqueue(Exchange {
+                        num_rows,
+                        follows,
+                        ..exchange
+                    })
+                }?;
             }
+            // The weights travel as they are.
+            terms.quant = Quant::None;
         }
         Ok(())
     }
@@ -351,34 +345,29 @@ impl Call<'_> {
         unsafe { kernels.positions.launch(self.stream, grid, &args) }
     }
 
-    unsafe fn enqueue(
+    fn exchange<'b>(
         &self,
-        verb: Verb,
-        extras: &DropIn,
-        operands: &[DeviceArray<'_>],
-        results: &[DeviceArray<'_>],
-    ) -> Result<()> {
-        let Options {
-            config,
-            block_num,
-            warp_per_block,
-            ..
-        } = self.options;
-        let exchange = Exchange {
-            verb,
-            config: config.rank_layout(),
+        terms: &'b Terms,
+        operands: &'b [DeviceArray<'b>],
+        results: &'b [DeviceArray<'b>],
+    ) -> Exchange<'b> {
+        Exchange {
+            terms,
             members: Members::InOrder,
-            max_tokens: Some(config.max_tokens),
             // The overrides size the kernels that move rows.
-            grid: match verb {
+            grid: match terms.verb {
                 Verb::Route => GridChoice::default(),
-                _ => GridChoice::at_most(block_num, warp_per_block),
+                _ => GridChoice::at_most(self.options.block_num, self.options.warp_per_block),
             },
-            drop_in: Some(extras),
+            num_rows: None,
+            follows: false,
             operands,
             results,
-        };
+        }
+    }
+
+    unsafe fn enqueue(&self, exchange: Exchange<'_>) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { exchange.enqueue(self.pe, self.stream) }
+        unsafe { exchange.begin(self.pe, self.stream) }?.finish()
     }
 }

@@ -2,7 +2,7 @@
 //!
 //! It is the op's latest. But in a program that release 0.1.0 exported, XLA keeps the order of the
 //! calls only within one function, and may interleave two that do not depend on each other. There
-//! each call passes on a ticket that names the last dispatch of its function, and a combine fails
+//! each call passes on a mark that names the last dispatch of its function, and a combine fails
 //! if another function's has come between. Where its function made none, it fails if the launch has
 //! left it two to choose from.
 
@@ -10,7 +10,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Config;
-use super::route::Route;
+use crate::cpu::reference::Array;
 use crate::{Error, Result, ensure};
 
 /// A program that makes a new op for each step must not make the routes pile up.
@@ -20,10 +20,21 @@ const MAX_ENTRIES: usize = 1024;
 pub(super) const REMEDY: &str =
     "calls in different inner functions or loops need a data dependence between them";
 
+/// What one rank keeps of a dispatch, to undo it.
+pub(super) struct Route {
+    /// The number of the call, which is the same on all ranks.
+    pub number: u64,
+    /// The rows that the rank received.
+    pub count: i32,
+    pub source: Array,
+    /// The slots of all the tokens that the rank might have had.
+    pub slots: Array,
+}
+
 struct Dispatch {
-    /// The ticket that it gave, which is never 0.
-    ticket: i32,
-    /// The ticket that it took.
+    /// The mark that it gave, which is never 0.
+    mark: i32,
+    /// The mark that it took.
     previous: i32,
     op: i32,
 }
@@ -33,13 +44,13 @@ struct Dispatch {
 pub(super) struct Position {
     /// Identifies the launch of the program.
     pub run_id: i64,
-    /// The ticket that the call took, unless a token orders it.
-    pub ticket: Option<i32>,
+    /// The mark that the call took, unless a token orders it.
+    pub mark: Option<i32>,
 }
 
 /// The latest dispatch of an op. It has no route if it failed.
 struct Latest {
-    ticket: i32,
+    mark: i32,
     op: i32,
     config: Config,
     route: Option<Arc<Route>>,
@@ -57,14 +68,14 @@ pub(super) struct History {
 }
 
 impl History {
-    /// Records a dispatch of `op`, and gives its ticket.
+    /// Records a dispatch of `op`, and gives its mark.
     pub fn record(&mut self, op: i32, config: Config, at: Position, route: Option<Route>) -> i32 {
-        let ticket = self.dispatches.back().map_or(0, |last| last.ticket) % i32::MAX + 1;
+        let mark = self.dispatches.back().map_or(0, |last| last.mark) % i32::MAX + 1;
         let replaced = self.latest.iter().position(|latest| latest.op == op);
         let replaced = replaced.and_then(|idx| self.latest.remove(idx));
         let is_rival = |it: Latest| it.run_id == at.run_id && (it.has_rival || !it.is_combined);
         let latest = Latest {
-            ticket,
+            mark,
             op,
             config,
             route: route.map(Arc::new),
@@ -73,13 +84,13 @@ impl History {
             has_rival: replaced.is_some_and(is_rival),
         };
         let dispatch = Dispatch {
-            ticket,
-            previous: at.ticket.unwrap_or(0),
+            mark,
+            previous: at.mark.unwrap_or(0),
             op,
         };
         push(&mut self.latest, latest);
         push(&mut self.dispatches, dispatch);
-        ticket
+        mark
     }
 
     /// The route for a call of `op`. As in mori, an op that has made no dispatch takes that of its
@@ -91,7 +102,7 @@ impl History {
         at: Position,
         is_combine: bool,
     ) -> Result<Arc<Route>> {
-        let named = at.ticket.map(|ticket| self.named_by(ticket, op));
+        let named = at.mark.map(|mark| self.named_by(mark, op));
         let alike = self.latest.iter_mut().filter(|it| it.config == *config);
         // Of equals, this takes the last.
         let latest = alike.max_by_key(|latest| latest.op == op);
@@ -101,7 +112,7 @@ impl History {
         };
         let is_certain = match named {
             None => true,
-            Some(Some(ticket)) => ticket == latest.ticket,
+            Some(Some(mark)) => mark == latest.mark,
             Some(None) => !(latest.has_rival && latest.run_id == at.run_id),
         };
         ensure!(
@@ -112,14 +123,14 @@ impl History {
         Ok(route)
     }
 
-    /// The ticket of the last dispatch of `op` in the function whose call took `ticket`.
-    fn named_by(&self, mut ticket: i32, op: i32) -> Option<i32> {
+    /// The mark of the last dispatch of `op` in the function whose call took `mark`.
+    fn named_by(&self, mut mark: i32, op: i32) -> Option<i32> {
         for dispatch in self.dispatches.iter().rev() {
-            if dispatch.ticket == ticket {
+            if dispatch.mark == mark {
                 if dispatch.op == op {
-                    return Some(ticket);
+                    return Some(mark);
                 }
-                ticket = dispatch.previous;
+                mark = dispatch.previous;
             }
         }
         None

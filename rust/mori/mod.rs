@@ -1,22 +1,14 @@
-//! `moeway.mori`: the dispatch and combine of mori's JAX binding, on the CPU.
+//! `moeway.mori`: the dispatch and combine of mori's JAX binding, as adapters over the verbs.
 //!
-//! Its ranks compile different programs, so their calls are matched by order: each is a collective
-//! of a [`shmem::Pe`](crate::shmem::Pe). The rows follow the rank layout of [`plan`](crate::core::plan).
-//!
-//! The tokens that one rank has for one host travel together, as a *batch*, to one rank there: its
-//! *relay*. The ranks of that host take their rows from the relay's memory, and the relay sums what
-//! they send back. So a token crosses the network once per host, each way. On its own host, a rank
-//! is its own relay.
+//! Its dispatch is a route and a dispatch in the rank layout, and its combine is two combines: one
+//! of the rows, and one of the weights. The adapters keep each op's routing in between. Its ranks
+//! compile different programs, so their calls are matched by their order.
 
-mod channel;
-mod combine;
 mod config;
-mod dispatch;
+pub mod cpu;
 pub mod gpu;
-mod handlers;
 mod history;
-mod route;
+mod options;
 
 pub use config::Config;
-pub(crate) use handlers::{COMBINE, DISPATCH, SOURCE};
-pub use handlers::{Options, targets};
+use options::{COMBINE, DISPATCH, Options, SOURCE};

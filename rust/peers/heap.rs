@@ -164,6 +164,11 @@ impl Heap {
         Ok(self.peer(idx)?.card)
     }
 
+    /// Whether [`Self::connect`] has nothing left to do for peer `idx`.
+    pub fn is_connected(&self, idx: usize) -> bool {
+        self.peers.get(idx).is_some_and(|slot| slot.get().is_some())
+    }
+
     /// The peers that are connected, this one included.
     pub fn connected(&self) -> impl Iterator<Item = (usize, &dyn Window)> {
         let peers = self.peers.iter().enumerate();

@@ -1,289 +1,264 @@
-//! The calls that all PEs make together, and the waits of one PE for the others.
+//! The peers of one heap as they work together: their waits, and what happens when one fails.
 //!
-//! Every collective is one [`Team::gather`]: each PE writes a record into its own slot on every
-//! PE, and stamps the slot with the number of the call. The record says in words what the call is,
-//! so PEs that disagree all find the same two that differ. A PE is never more than one call ahead
-//! of another, so two slots that take turns are enough.
+//! An error that only one peer has leaves the others waiting for something that will never come.
+//! So that peer *gives up*: it raises an alarm in every segment, which ends every wait and fails
+//! every later call. [Meetings](super::meeting) are how peers share an error and go on.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use crate::core::config::{MAX_DEVICES, Place};
-use crate::peers::{Atomic, Directory, Health, Heap, Window};
-use crate::{Error, Result, ensure};
+use super::mail::{CallId, LANE_BYTES, Mail};
+use super::{Allocator, Atomic, Directory, Health, Heap, Window};
+use crate::{Error, Result};
 
-/// The word that holds one more than the number of a PE that has given up, or zero.
-const ALARM: usize = 0;
-const SLOTS: usize = 128;
-/// Each PE has two slots for its records, and this one for the reason why it gave up.
-const REASON: usize = 2;
-const MAX_TEXT_BYTES: usize = 488;
+/// Whatever peers write at the same time starts on a cache line of its own.
+pub const LINE: usize = 128;
+/// The room for the reason why a peer gave up. Zeros follow the text.
+const REASON_BYTES: usize = 512;
+/// How long peers that were seen running are taken to be running still.
+const TRUST: Duration = Duration::from_millis(20);
 
-/// What one PE says in a collective call.
-struct Record {
-    /// What the call is, or why this PE cannot make it.
-    terms: Result<String, String>,
-    payload: Vec<u8>,
+/// What a team's messages call its peers, and what they say once those are out of step.
+#[derive(Clone, Copy)]
+pub struct Wording {
+    /// A peer, such as "rank".
+    pub noun: &'static str,
+    /// That the peers are out of step, and what to do about it.
+    pub remedy: &'static str,
 }
 
-/// One PE's connection to all the others.
+/// The part of a segment from which a peer makes [loans](super::Loan).
+pub(super) struct Store {
+    pub start: usize,
+    pub allocator: Allocator,
+    /// The blocks and the readers of each loan whose call has ended here.
+    pub lent: Vec<(Vec<usize>, Vec<usize>)>,
+}
+
+/// One peer's connection to the others.
 pub struct Team {
     heap: Arc<Heap>,
+    remedy: &'static str,
+    /// The offset of the word that holds one more than the number of a peer that has given up, or
+    /// zero. The reason of each peer follows it.
+    alarm: usize,
+    pub(super) mail: Mail,
+    pub(super) store: Mutex<Store>,
+    /// The first rank that each peer had in its latest meeting, in words.
+    pub(super) rank: Mutex<Vec<String>>,
+    /// It is held while a message goes to several peers, so that all get such messages in one order.
+    pub(super) broadcast: Mutex<()>,
     num_calls: Mutex<u64>,
-    /// Why the PE is out of step with the others for good.
+    last_seen_running: Mutex<Option<Instant>>,
+    /// Why this peer is out of step with the others for good.
     failure: OnceLock<Error>,
 }
 
 impl Team {
-    /// Makes a heap of `size` bytes for PE `own`, and waits until all `num_pes` are connected.
-    pub fn join(
-        own: usize,
-        num_pes: usize,
-        size: usize,
+    /// Makes the segment of peer `own`, and waits for nobody. The first `num_free` bytes are the
+    /// caller's, and must be as many on every peer. The store gets `store_bytes` more.
+    pub fn new(
+        wording: Wording,
+        (own, num_peers): (usize, usize),
+        (num_free, store_bytes): (usize, usize),
         directory: Arc<dyn Directory>,
-    ) -> Result<Self> {
-        ensure!(
-            (1..=MAX_DEVICES).contains(&num_pes),
-            "n_pes must be from 1 to {MAX_DEVICES}, not {num_pes}"
-        );
-        ensure!(own < num_pes, "there is no PE {own} among {num_pes}");
-        let key = |pe| format!("terms/{pe}");
-        ensure!(
-            directory.lookup(&key(own))?.is_none(),
-            "another process or thread has joined as PE {own} already"
-        );
-        let terms = format!("calls init with n_pes={num_pes} and a heap of {size} bytes");
-        directory.publish(&key(own), terms.as_bytes())?;
-        // Its card comes before any wait, so that the others can tell if it dies in one.
-        let heap = Arc::new(Heap::new("rank", own, num_pes, size, directory.clone())?);
-        let terms_of = |pe| {
-            let terms = directory.wait_for(&key(pe), &|| Place::rank(pe).to_string())?;
-            Ok(String::from_utf8_lossy(&terms).into_owned())
-        };
-        ensure_same((0..num_pes).map(terms_of))?;
-
-        let needed = reserved_bytes(num_pes);
-        if size < needed {
-            return Err(Error::Exhausted {
-                requested: needed,
-                needed,
-                size,
-            });
-        }
-        heap.own().reserve(0, needed)?;
-        heap.connect(0..num_pes)?;
-        let team = Self {
+    ) -> Result<Arc<Self>> {
+        // A size that overflows is refused as the segment is made.
+        let alarm = num_free.min(usize::MAX / 2).next_multiple_of(LINE);
+        let lanes = alarm + LINE + num_peers * REASON_BYTES;
+        let store = lanes + num_peers * LANE_BYTES;
+        let size = store.saturating_add(store_bytes);
+        let heap = Arc::new(Heap::new(wording.noun, own, num_peers, size, directory)?);
+        heap.own().reserve(alarm, store - alarm)?;
+        Ok(Arc::new(Self {
+            mail: Mail::new(heap.clone(), lanes),
             heap,
+            remedy: wording.remedy,
+            alarm,
+            store: Mutex::new(Store {
+                start: store,
+                allocator: Allocator::new(store_bytes),
+                lent: Vec::new(),
+            }),
+            rank: Mutex::new(vec![String::new(); num_peers]),
+            broadcast: Mutex::new(()),
             num_calls: Mutex::new(0),
+            last_seen_running: Mutex::new(None),
             failure: OnceLock::new(),
-        };
-        team.agree("init")?;
-        Ok(team)
+        }))
     }
 
-    /// The heap that the records travel through.
+    /// Its heap.
     pub fn heap(&self) -> &Arc<Heap> {
         &self.heap
     }
 
-    /// The bytes at the start of the heap that the records take.
-    pub fn reserved_bytes(&self) -> usize {
-        reserved_bytes(self.heap.num_peers())
+    /// Runs the next of the calls that all peers make in one order, and gives it its identity.
+    pub fn in_turn<T>(&self, call: impl FnOnce(CallId) -> Result<T>) -> Result<T> {
+        let mut num_calls = self.num_calls.lock();
+        self.ensure_in_step()?;
+        *num_calls += 1;
+        call(CallId {
+            launch: *num_calls,
+            ..CallId::default()
+        })
     }
 
-    /// A barrier, which fails on all PEs unless all of them name the same `call`.
-    pub fn agree(&self, call: &str) -> Result<()> {
-        self.gather(Ok(call), &[]).map(drop)
+    /// Sends a number to a peer, which takes it with [`Self::hear`].
+    pub fn tell(&self, peer: usize, id: CallId, number: usize) -> Result<()> {
+        self.mail.send(peer, id, &number.to_ne_bytes())?;
+        self.wait(|| self.mail.flush(peer), || vec![peer])
     }
 
-    /// Waits for all PEs, and gives the `payload` of each: at most 128 bytes, and 8 more for each
-    /// PE.
-    ///
-    /// Unless all name the same `call`, all get the same error, and can then go on. A PE that
-    /// cannot make the call passes its error, which all then get.
-    pub fn gather(&self, call: Result<&str>, payload: &[u8]) -> Result<Vec<Vec<u8>>> {
-        let record = Record {
-            terms: (call.map(|call| format!("calls {call}"))).map_err(|error| error.to_string()),
-            payload: payload.to_vec(),
+    /// Waits for the number that `peer` tells this one under `id`.
+    pub fn hear(&self, peer: usize, id: CallId) -> Result<usize> {
+        let mut bytes = Vec::new();
+        let take = || {
+            self.mail.look(peer, |arrived| {
+                arrived.remove(&id).map(|found| bytes = found).is_some()
+            })
         };
-        let records = {
-            let mut num_calls = self.num_calls.lock();
-            self.ensure_in_step()?;
-            *num_calls += 1;
-            self.or_give_up(self.trade(*num_calls, &record))?
-        };
-        for (pe, record) in records.iter().enumerate() {
-            if let Err(cause) = &record.terms {
-                return Err(Error::Reported(format!("{}: {cause}", Place::rank(pe))));
-            }
-        }
-        let terms = records.iter().flat_map(|record| record.terms.clone());
-        ensure_same(terms.map(Ok))?;
-        Ok(records.into_iter().map(|record| record.payload).collect())
+        self.wait(take, || vec![peer])?;
+        bytemuck::try_pod_read_unaligned(&bytes).map_err(|_| damaged())
     }
 
-    fn trade(&self, stamp: u64, record: &Record) -> Result<Vec<Record>> {
-        let (heap, turn) = (&self.heap, stamp as usize % 2);
-        let (bytes, slot) = (self.encode(record)?, self.slot(heap.own_idx(), turn));
-        for (_, peer) in heap.connected() {
-            peer.put(slot + 8, &bytes)?;
-            peer.signal(slot, Atomic::Set(stamp))?;
-        }
-        let everyone = Vec::from_iter(0..heap.num_peers());
-        self.await_stamps(&everyone, stamp, |pe| self.slot(pe, turn))?;
-        everyone.iter().map(|&pe| self.read(pe, turn)).collect()
-    }
-
-    /// Waits until each of `pes` has written `stamp` to the word at its `offset` of this heap.
-    pub fn await_stamps(
-        &self,
-        pes: &[usize],
-        stamp: u64,
-        offset: impl Fn(usize) -> usize,
-    ) -> Result<()> {
-        let words = pes.iter().map(|&pe| self.heap.own().word(offset(pe)));
-        let words = words.collect::<Result<Vec<_>>>()?;
-        let missing = || {
-            let late = (pes.iter().zip(&words)).filter(|(_, word)| word.load(SeqCst) != stamp);
-            late.map(|(&pe, _)| pe)
-        };
-        self.wait(|| Ok(missing().next().is_none()), || missing().collect())
-    }
-
-    /// Waits until `ready()`, which depends on the PEs in `awaited()`. It fails as
-    /// [`Heap::wait`] does, and once any PE has given up.
+    /// Waits until `ready()`, which depends on the peers in `awaited()`. It fails as
+    /// [`Heap::wait`] does, and once any peer has given up.
     pub fn wait(
         &self,
         mut ready: impl FnMut() -> Result<bool>,
         awaited: impl Fn() -> Vec<usize>,
     ) -> Result<()> {
-        let named = |pe| (pe, self.heap.name(pe));
         self.heap.wait(
             || {
-                // What a PE wrote before it gave up still counts, so look at the alarm first.
+                // What a peer wrote before it gave up still counts, so look at the alarm first.
                 let in_step = self.ensure_in_step().and_then(|()| self.check_alarm());
                 Ok(ready()? || in_step.map(|()| false)?)
             },
-            || awaited().into_iter().map(named).collect(),
+            || {
+                // The wait is a long one. The cause may be a peer that has filled its ring here.
+                for (peer, _) in self.heap.connected() {
+                    let _ = self.mail.look(peer, |_| ());
+                }
+                awaited()
+                    .into_iter()
+                    .map(|peer| (peer, self.name(peer)))
+                    .collect()
+            },
         )
     }
 
-    /// Passes on the outcome of a step that the other PEs depend on. After an error this PE makes
-    /// no more collective calls, and it tells the others, so that none waits for it in vain.
+    /// Fails if any peer has given up.
+    pub(super) fn check_in_step(&self) -> Result<()> {
+        let _ = self.or_give_up(self.check_alarm());
+        self.ensure_in_step()
+    }
+
+    /// Fails if one of `peers` has gone, and waits while one is suspended. A call could do without
+    /// a peer that has left its rows, but XLA's next collective would then fail and not name it.
+    pub(super) fn check_running(&self, peers: &[usize]) -> Result<()> {
+        if self
+            .last_seen_running
+            .lock()
+            .is_some_and(|seen| seen.elapsed() < TRUST)
+        {
+            return Ok(());
+        }
+        let is_down = |&peer: &usize| {
+            self.heap
+                .window(peer)
+                .is_ok_and(|it| it.health() != Health::Alive)
+        };
+        let down = || Vec::from_iter(peers.iter().copied().filter(is_down));
+        self.or_give_up(self.wait(|| Ok(down().is_empty()), down))?;
+        *self.last_seen_running.lock() = Some(Instant::now());
+        Ok(())
+    }
+
+    /// Passes on the outcome of a step that the other peers depend on. After an error this peer
+    /// makes no more calls, and it tells the others, so that none waits for it in vain.
     pub fn or_give_up<T>(&self, outcome: Result<T>) -> Result<T> {
         let (Err(error), own) = (&outcome, self.heap.own_idx()) else {
             return outcome;
         };
         if self.failure.set(error.clone()).is_ok() && self.check_alarm().is_ok() {
-            let reason = self.encode(&Record {
-                terms: Err(error.to_string()),
-                payload: Vec::new(),
-            })?;
-            let tell = |peer: &dyn Window| {
-                peer.put(self.slot(own, REASON) + 8, &reason)?;
-                peer.signal(ALARM, Atomic::Max(own as u64 + 1))
-            };
-            for (pe, peer) in self.heap.connected() {
-                // A PE that cannot be told ends its own wait, at the timeout at the latest.
-                if pe != own && (peer.mapped().is_some() || peer.health() == Health::Alive) {
-                    let _ = tell(peer);
+            let mut reason = error.to_string().into_bytes();
+            reason.truncate(REASON_BYTES);
+            for (idx, peer) in self.heap.connected() {
+                // A peer that cannot be told ends its own wait, at the timeout at the latest.
+                if idx != own && (peer.mapped().is_some() || peer.health() == Health::Alive) {
+                    let put = peer.put(self.reason(own), &reason);
+                    let _ = put.and_then(|()| peer.signal(self.alarm, Atomic::Max(own as u64 + 1)));
                 }
             }
         }
         outcome
     }
 
-    /// Calls `quiet` and waits for all PEs unless any has given up, and ends this one's use.
-    pub fn leave(&self, quiet: impl FnOnce() -> Result<()>) -> Result<()> {
-        if self.failure.get().is_some() || self.check_alarm().is_err() {
+    /// Whether no peer is known to have given up.
+    pub fn is_in_step(&self) -> bool {
+        self.failure.get().is_none() && self.check_alarm().is_ok()
+    }
+
+    /// Calls `meet`, the last meeting of all peers, unless any has given up, and ends this one's use.
+    pub fn leave(&self, meet: impl FnOnce() -> Result<()>) -> Result<()> {
+        if !self.is_in_step() {
             return Ok(());
         }
-        let outcome = quiet().and_then(|()| self.agree("finalize"));
-        // The others need this PE's last record. Those that have it may be gone already.
+        let outcome = meet();
+        // The others need this peer's last record. Those that have it may be gone already.
         if outcome.is_ok() {
             self.heap.connected().for_each(|(_, to)| drop(to.quiet()));
-            let own = self.heap.name(self.heap.own_idx());
-            let _ = self.failure.set(Error::Left(own));
+            let _ = self
+                .failure
+                .set(Error::Left(self.name(self.heap.own_idx())));
         }
         self.or_give_up(outcome)
     }
 
+    /// The first rank that a peer had in its latest meeting, in words.
+    pub fn rank_of(&self, peer: usize) -> String {
+        self.rank.lock()[peer].clone()
+    }
+
+    /// What messages call a peer.
+    pub fn name(&self, peer: usize) -> String {
+        match (self.rank_of(peer), self.heap.name(peer)) {
+            (rank, name) if rank.is_empty() || rank == name => name,
+            (rank, name) => format!("{rank} ({name})"),
+        }
+    }
+
     fn ensure_in_step(&self) -> Result<()> {
-        self.failure.get().map_or(Ok(()), |failure| {
-            Err(Error::Reported(format!(
-                "the PEs are out of step until they finalize and init again, because: {failure}"
-            )))
-        })
+        let out_of_step = |failure| Error::Reported(format!("{}, because: {failure}", self.remedy));
+        self.failure.get().map(out_of_step).map_or(Ok(()), Err)
     }
 
     fn check_alarm(&self) -> Result<()> {
-        let alarm = self.heap.own().word(ALARM)?.load(SeqCst) as usize;
-        let Some(pe) = alarm.checked_sub(1) else {
+        let alarm = self.heap.own().word(self.alarm)?.load(SeqCst) as usize;
+        let Some(peer) = alarm.checked_sub(1) else {
             return Ok(());
         };
-        let (Ok(reason) | Err(reason)) = self.read(pe, REASON)?.terms;
-        let name = self.heap.name(pe);
-        Err(Error::Reported(format!("{name} gave up: {reason}")))
+        let mut reason = [0; REASON_BYTES];
+        self.heap.own().get(self.reason(peer), &mut reason)?;
+        let (name, reason) = (self.heap.name(peer), String::from_utf8_lossy(&reason));
+        Err(Error::Reported(format!(
+            "{name} gave up: {}",
+            reason.trim_end_matches('\0')
+        )))
     }
 
-    fn slot(&self, pe: usize, turn: usize) -> usize {
-        SLOTS + (3 * pe + turn) * slot_bytes(self.heap.num_peers())
-    }
-
-    /// What follows the stamp in a slot: four int32, the text, and the payload.
-    fn encode(&self, record: &Record) -> Result<Vec<u8>> {
-        let (Ok(text) | Err(text)) = &record.terms;
-        let text = &text.as_bytes()[..text.len().min(MAX_TEXT_BYTES)];
-        let is_error = record.terms.is_err().into();
-        let header = [is_error, text.len() as u32, record.payload.len() as u32, 0];
-        let bytes = [bytemuck::cast_slice(&header), text, &record.payload].concat();
-        ensure!(
-            8 + bytes.len() <= slot_bytes(self.heap.num_peers()),
-            "a payload of {} bytes is too long to gather",
-            record.payload.len()
-        );
-        Ok(bytes)
-    }
-
-    fn read(&self, pe: usize, turn: usize) -> Result<Record> {
-        let (own, start) = (self.heap.own(), self.slot(pe, turn) + 8);
-        let mut header = [0_u32; 4];
-        own.get(start, bytemuck::cast_slice_mut(&mut header))?;
-        let [is_error, text_len, payload_len, _] = header.map(|word| word as usize);
-        ensure!(
-            text_len + payload_len <= slot_bytes(self.heap.num_peers()),
-            "the record of PE {pe} is damaged; was the heap written through a stray pointer?"
-        );
-        let mut text = vec![0; text_len + payload_len];
-        own.get(start + size_of_val(&header), &mut text)?;
-        let payload = text.split_off(text_len);
-        let text = String::from_utf8_lossy(&text).into_owned();
-        let terms = if is_error == 0 { Ok(text) } else { Err(text) };
-        Ok(Record { terms, payload })
+    fn reason(&self, peer: usize) -> usize {
+        self.alarm + LINE + peer * REASON_BYTES
     }
 }
 
-fn slot_bytes(num_pes: usize) -> usize {
-    (24 + MAX_TEXT_BYTES + 128 + 8 * num_pes).next_multiple_of(128)
-}
-
-fn reserved_bytes(num_pes: usize) -> usize {
-    SLOTS + 3 * num_pes * slot_bytes(num_pes)
-}
-
-/// Takes what each PE does, and names the first that differs from PE 0.
-fn ensure_same(terms: impl Iterator<Item = Result<String>>) -> Result<()> {
-    let mut first = None;
-    for (pe, terms) in terms.enumerate() {
-        let terms = terms?;
-        let first = first.get_or_insert_with(|| terms.clone());
-        if terms != *first {
-            return Err(Error::Reported(format!(
-                "ranks disagree: rank 0 {first}, but rank {pe} {terms}"
-            )));
-        }
-    }
-    Ok(())
+/// The error of a message that no peer can have written.
+pub(super) fn damaged() -> Error {
+    Error::Invalid(
+        "a peer's message is damaged; was the heap written through a stray pointer?".into(),
+    )
 }

@@ -62,13 +62,6 @@ impl Topology {
         members[nth_outsider % members.len()]
     }
 
-    /// The peers whose relay `relay` is, in order.
-    pub fn senders_to(&self, relay: usize) -> impl Iterator<Item = usize> {
-        let host = self.host_of[relay];
-        let outsiders = self.outsiders(host);
-        outsiders.filter(move |&sender| self.relay(sender, host) == relay)
-    }
-
     /// The host of a slot's row. A slot that was dropped, or names no peer, has none.
     pub fn host_of_slot(&self, [rank, row]: Slot) -> Option<usize> {
         let host = self.host_of.get(usize::try_from(rank).ok()?);

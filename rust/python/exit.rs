@@ -27,7 +27,6 @@ pub fn wind_down() {
     if next_site() > 1 {
         drain();
     }
-    crate::staged::world::report_deaths();
     report(crate::gpu::wind_down());
     deadline::end_waits_for_exit();
     if num_deferred() > 0 {

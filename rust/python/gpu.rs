@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 
-use super::heap::PyDirectory;
+use super::peers::PyDirectory;
 use crate::gpu::driver::{self, Device};
 use crate::gpu::self_check::{self, Depth};
 use crate::gpu::{HeapSize, Seat, join, kernels, library, world};

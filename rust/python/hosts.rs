@@ -71,7 +71,12 @@ fn time_planning(
         };
         plan::fill(&config, Sizes { num_tokens, top_k }, rank, &tallies, tables);
         let topology = Topology::new((0..ids.len()).map(|rank| rank / ranks_per_host));
-        black_box(topology.senders_to(rank).count());
+        black_box(
+            topology
+                .outsiders(0)
+                .map(|sender| topology.relay(sender, 0))
+                .max(),
+        );
         black_box(topology.tokens_by_host(&slots, top_k));
         best = best.min(start.elapsed().as_secs_f64());
     }

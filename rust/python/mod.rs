@@ -2,10 +2,9 @@
 
 mod exit;
 mod gpu;
-mod heap;
 mod hosts;
+mod peers;
 mod shmem;
-mod staged;
 mod verbs;
 
 use std::ffi::c_void;
@@ -16,7 +15,7 @@ use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTimeoutError, PyValueErr
 use pyo3::prelude::*;
 
 use crate::ffi::{self, Memory, Target};
-use crate::{Error, handlers, settings};
+use crate::{Error, settings};
 
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
@@ -52,11 +51,11 @@ fn wrap_targets(py: Python<'_>, targets: Vec<Target>) -> PyResult<Vec<PyTarget<'
 #[pyfunction]
 fn targets(py: Python<'_>) -> PyResult<Vec<PyTarget<'_>>> {
     let all = [
-        handlers::targets(),
-        crate::staged::targets(),
+        crate::cpu::handlers::targets(),
+        crate::cpu::released::targets(),
         crate::gpu::targets(),
         crate::shmem::targets(),
-        crate::mori::targets(),
+        crate::mori::cpu::targets(),
         crate::mori::gpu::targets(),
     ];
     wrap_targets(py, all.concat())
@@ -97,8 +96,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(get_settings, module)?)?;
     module.add_function(wrap_pyfunction!(set_settings, module)?)?;
     gpu::register(module)?;
-    heap::register(module)?;
-    staged::register(module)?;
+    peers::register(module)?;
     hosts::register(module)?;
     shmem::register(module)?;
     verbs::register(module)?;

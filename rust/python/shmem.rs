@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pyo3::buffer::PyBuffer;
 use pyo3::prelude::*;
 
-use super::heap::PyDirectory;
+use super::peers::PyDirectory;
 use crate::core::error::catch_panic;
 use crate::gpu::{Gpu, Session, library};
 use crate::peers::{self, Directory, Notices};

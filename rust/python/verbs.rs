@@ -4,9 +4,9 @@ use pyo3::prelude::*;
 
 use crate::core::codec::Wire;
 use crate::core::config::{self, Config, Layout, Overflow};
+use crate::core::fault;
 use crate::cpu::kernels::element::Isa;
 use crate::cpu::kernels::workers;
-use crate::handlers::fault;
 use crate::{Error, Result};
 
 /// The attributes of `moeway._config.Config` that reach the handlers.
@@ -52,7 +52,7 @@ fn pack_config(config: PyConfig, num_groups: usize) -> Result<Vec<i32>> {
 
 #[pyfunction]
 fn describe_fault(packed_config: Vec<i32>, record: Vec<i32>) -> Result<String> {
-    let error = fault::read(&Config::unpack(&packed_config)?, &record).err();
+    let error = fault::raise_packed(&Config::unpack(&packed_config)?, &record).err();
     Ok(error.map(|error| error.to_string()).unwrap_or_default())
 }
 

@@ -24,15 +24,15 @@ pub trait Memory: Send + Sync {
     fn clear(&self, range: Range<usize>) -> Result<()>;
 }
 
-/// The part of a heap in host memory that lies from `start` on.
+/// The first `size` bytes of a heap in host memory.
 pub(super) struct HostMemory {
     pub heap: Arc<Heap>,
-    pub start: usize,
+    pub size: usize,
 }
 
 impl Memory for HostMemory {
     fn range(&self) -> Range<usize> {
-        self.start..self.heap.own().size()
+        0..self.size
     }
 
     fn window(&self, pe: usize) -> Result<&dyn Window> {

@@ -10,8 +10,8 @@ use parking_lot::{Mutex, RwLock};
 
 use super::Memory;
 use super::memory::HostMemory;
-use crate::core::config::Place;
-use crate::peers::{Allocator, BASE_ALIGNMENT, Directory, Team};
+use crate::core::config::{MAX_DEVICES, Place};
+use crate::peers::{Allocator, BASE_ALIGNMENT, Directory, Record, Team, Wording, meeting};
 use crate::{Error, Result, ensure};
 
 /// The PEs of this process between their init and their finalize, by id.
@@ -64,7 +64,7 @@ impl Books {
 /// One of the processes or threads that share symmetric memory.
 pub struct Pe {
     id: u32,
-    team: Team,
+    team: Arc<Team>,
     memory: RwLock<Arc<dyn Memory>>,
     /// It is held through each collective call that changes it.
     books: Mutex<Books>,
@@ -81,11 +81,9 @@ impl Pe {
         directory: Arc<dyn Directory>,
     ) -> Result<Arc<Self>> {
         static NEXT_ID: AtomicU32 = AtomicU32::new(1);
-        let team = Team::join(own, num_pes, size, directory)?;
-        let memory = HostMemory {
-            heap: team.heap().clone(),
-            start: team.reserved_bytes(),
-        };
+        let team = join(own, num_pes, size, directory)?;
+        let heap = team.heap().clone();
+        let memory = HostMemory { heap, size };
         let pe = Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
             team,
@@ -123,7 +121,9 @@ impl Pe {
 
     /// Waits for all PEs, and ends this one's use. Its memory goes with the last reference to it.
     pub fn finalize(&self) -> Result<()> {
-        let outcome = self.team.leave(|| self.quiet());
+        let outcome = self
+            .team
+            .leave(|| self.quiet().and_then(|()| self.team.agree("finalize")));
         LIVE.write().remove(&self.id);
         self.arrays.write().clear();
         outcome
@@ -145,7 +145,7 @@ impl Pe {
     }
 
     /// Its connection to the others.
-    pub fn team(&self) -> &Team {
+    pub fn team(&self) -> &Arc<Team> {
         &self.team
     }
 
@@ -178,7 +178,7 @@ impl Pe {
         };
         let reserve = |&offset| self.memory().reserve(offset..offset + num_bytes);
         let reserved = placed.as_ref().map_or(Ok(()), reserve);
-        self.team.gather(reserved.map(|()| &*call), &[])?;
+        self.team.agree_or_fail(reserved.map(|()| &*call))?;
 
         let handle = Handle {
             owner: self.id,
@@ -246,4 +246,46 @@ impl Pe {
         self.team.or_give_up(self.quiet())?;
         self.team.agree("barrier_all")
     }
+}
+
+/// Makes a heap with `size` bytes for the arrays of PE `own`, and as many for the drop-in's rows.
+/// It waits until all `num_pes` are connected.
+fn join(
+    own: usize,
+    num_pes: usize,
+    size: usize,
+    directory: Arc<dyn Directory>,
+) -> Result<Arc<Team>> {
+    ensure!(
+        (1..=MAX_DEVICES).contains(&num_pes),
+        "n_pes must be from 1 to {MAX_DEVICES}, not {num_pes}"
+    );
+    ensure!(own < num_pes, "there is no PE {own} among {num_pes}");
+    let key = |pe| format!("terms/{pe}");
+    ensure!(
+        directory.lookup(&key(own))?.is_none(),
+        "another process or thread has joined as PE {own} already"
+    );
+    let terms = format!("calls init with n_pes={num_pes} and a heap of {size} bytes");
+    directory.publish(&key(own), terms.as_bytes())?;
+    let wording = Wording {
+        noun: "rank",
+        remedy: "the PEs are out of step until they finalize and init again",
+    };
+    // Its card comes before any wait, so that the others can tell if it dies in one.
+    let team = Team::new(wording, (own, num_pes), (size, size), directory.clone())?;
+    // PEs that disagree on their number would wait for different PEs, so each is checked at once.
+    let record_of = |pe| -> Result<Record> {
+        let rank = Place::rank(pe).to_string();
+        let terms = directory.wait_for(&key(pe), &|| rank.clone())?;
+        let terms = Ok(String::from_utf8_lossy(&terms).into_owned());
+        Ok(Record {
+            rank,
+            terms,
+            words: Vec::new(),
+        })
+    };
+    (0..num_pes).try_for_each(|pe| meeting::agree(&[record_of(0)?, record_of(pe)?]))?;
+    team.heap().connect(0..num_pes)?;
+    team.agree("init").map(|()| team)
 }

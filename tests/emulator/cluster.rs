@@ -4,15 +4,14 @@ use std::sync::{Arc, Once};
 
 use fastrand::Rng;
 use moeway::Result;
+use moeway::core::codec::Quant;
 use moeway::core::config::{Config, Layout, Overflow};
 use moeway::core::tensor::{DType, Float, Shape};
-use moeway::core::verb::Verb;
-use moeway::cpu::kernels::reference;
-pub use moeway::cpu::kernels::reference::{Array, PerRank, random_ids, routed};
+use moeway::core::verb::{Terms, Verb};
+use moeway::cpu::reference;
+pub use moeway::cpu::reference::{Array, PerRank, random_ids, routed};
 use moeway::gpu::driver::{Device, DeviceMemory, OwnedStream};
-use moeway::gpu::{
-    DeviceArray, DropIn, Exchange, GpuPe, GridChoice, HeapSize, Members, Seat, join,
-};
+use moeway::gpu::{DeviceArray, Exchange, GpuPe, GridChoice, HeapSize, Members, Seat, join};
 use moeway::peers::LocalDirectory;
 
 pub const F32: DType = DType::Float(Float::F32);
@@ -50,7 +49,7 @@ pub fn config(num_ranks: usize, num_experts: usize, capacity: usize) -> Config {
 
 /// What the CPU back end computes.
 pub fn on_cpu(verb: Verb, config: Config, operands: &PerRank) -> PerRank {
-    reference::call(verb, config, operands).unwrap()
+    reference::call(Terms::new(verb, config), operands).unwrap()
 }
 
 pub fn assert_same(found: &PerRank, expected: &PerRank, what: &str) {
@@ -142,17 +141,20 @@ impl Gpu {
                 table: table.address(),
             });
         let exchange = Exchange {
-            verb: call.verb,
-            config: call.config,
+            terms: &Terms {
+                max_tokens: cluster.max_tokens,
+                quant: cluster.quant,
+                ..Terms::new(call.verb, call.config)
+            },
             members,
-            max_tokens: cluster.max_tokens,
             grid: cluster.grid,
-            drop_in: cluster.drop_in.as_ref(),
+            num_rows: None,
+            follows: false,
             operands: &operands,
             results: &results,
         };
         // SAFETY: `stage` made the arrays and the table, and freeing them waits for the GPU.
-        unsafe { exchange.enqueue(&self.pe, self.stream.get()) }
+        unsafe { exchange.begin(&self.pe, self.stream.get()) }?.finish()
     }
 
     pub fn download(&self, call: &Staged) -> Vec<Array> {
@@ -182,7 +184,7 @@ pub struct Cluster {
     pub gpus: Vec<Gpu>,
     pub grid: GridChoice,
     pub max_tokens: Option<usize>,
-    pub drop_in: Option<DropIn>,
+    pub quant: Quant,
 }
 
 impl Cluster {
@@ -210,7 +212,7 @@ impl Cluster {
             gpus: gpus.collect(),
             grid: GridChoice::default(),
             max_tokens: None,
-            drop_in: None,
+            quant: Quant::None,
         }
     }
 

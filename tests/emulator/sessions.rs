@@ -6,9 +6,10 @@ use fastrand::Rng;
 use moeway::core::codec::Quant;
 use moeway::core::config::{Config, Layout};
 use moeway::core::tensor::{DType, Float};
-use moeway::core::verb::Verb;
+use moeway::core::verb::{Terms, Verb};
+use moeway::cpu::reference;
 use moeway::gpu::driver::{DeviceMemory, Grid, Pinned};
-use moeway::gpu::{DropIn, HeapSize, abi};
+use moeway::gpu::{HeapSize, abi};
 use moeway::shmem::{Handle, Numbers};
 
 use crate::cluster::*;
@@ -37,20 +38,15 @@ fn the_drop_ins_quantisation_has_the_bits_of_the_cpu() {
             rows
         });
         for quant in &Quant::ALL[1..] {
-            cluster.drop_in = Some(DropIn {
+            cluster.quant = *quant;
+            let operands = routed(&routing, |rank| vec![rows[rank].clone()]);
+            let terms = Terms {
                 quant: *quant,
-                num_rows: capacity,
-                ..DropIn::default()
-            });
-            let sums = cluster.run(
-                Verb::Combine,
-                config,
-                &routed(&routing, |rank| vec![rows[rank].clone()]),
-            );
-            let arrived = routed(&routing, |rank| vec![rows[rank].quantised(*quant).unwrap()]);
+                ..Terms::new(Verb::Combine, config)
+            };
             assert_same(
-                &sums,
-                &on_cpu(Verb::Combine, config, &arrived),
+                &cluster.run(Verb::Combine, config, &operands),
+                &reference::call(terms, &operands).unwrap(),
                 &format!("{quant:?} of {width}"),
             );
         }

@@ -138,4 +138,4 @@ def lower_alone():
 
 
 def test_with_the_coordinator_on_loopback_a_lowering_waits_for_nobody():
-    assert "moeway_post_route" in launch.run(lower_alone)[0]
+    assert "@moeway_route" in launch.run(lower_alone)[0]

@@ -2,10 +2,10 @@
 
 use half::bf16;
 use moeway::core::config::{Config, Overflow};
+use moeway::cpu::handlers;
 use moeway::ffi::sys::{
     XLA_FFI_DataType_BF16 as BF16, XLA_FFI_DataType_F32 as F32, XLA_FFI_DataType_S32 as S32,
 };
-use moeway::handlers;
 use proptest::collection::vec;
 use proptest::prelude::*;
 

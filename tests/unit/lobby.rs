@@ -1,7 +1,7 @@
 //! How the calls of one process's devices are matched.
 
 use moeway::Error;
-use moeway::handlers::meeting::{Arrival, Key, Lobby};
+use moeway::cpu::lobby::{Arrival, Key, Lobby};
 use proptest::prelude::*;
 
 use crate::common::seeded;
@@ -26,7 +26,7 @@ proptest! {
     fn calls_meet_by_key_in_any_order_of_arrival(arrivals in arrivals()) {
         let (mut lobby, mut num_complete) = (Lobby::new(), 0);
         for (key, device) in arrivals {
-            if let Arrival::Complete(guests) = lobby.join(key, device, NUM_DEVICES, (key, device)) {
+            if let Arrival::Complete(guests) = lobby.join(key, device, (NUM_DEVICES, NUM_DEVICES), (key, device)) {
                 prop_assert_eq!(guests, [(key, 0), (key, 1), (key, 2)]);
                 num_complete += 1;
             }
@@ -37,16 +37,16 @@ proptest! {
 }
 
 #[test]
-fn a_repeated_key_fills_the_oldest_meeting_first() {
+fn a_repeated_key_fills_the_oldest_party_first() {
     let mut lobby = Lobby::new();
     for guest in ["first", "second"] {
         assert!(matches!(
-            lobby.join(key(1, 1), 0, 2, guest),
+            lobby.join(key(1, 1), 0, (2, 2), guest),
             Arrival::Waiting
         ));
     }
     for guest in ["first", "second"] {
-        let arrival = lobby.join(key(1, 1), 1, 2, "peer");
+        let arrival = lobby.join(key(1, 1), 1, (2, 2), "peer");
         assert!(matches!(arrival, Arrival::Complete(guests) if guests == [guest, "peer"]));
     }
 }
@@ -55,17 +55,17 @@ fn a_repeated_key_fills_the_oldest_meeting_first() {
 fn a_failure_ends_its_own_launch_and_no_other() {
     let (mut lobby, error) = (Lobby::new(), Error::Invalid("the cause".into()));
     for (key, guest) in [(key(1, 7), 'a'), (key(2, 7), 'b'), (key(1, 8), 'c')] {
-        lobby.join(key, 0, 2, guest);
+        lobby.join(key, 0, (2, 2), guest);
     }
     assert_eq!(lobby.fail(7, 10, &error), ['a', 'b']);
-    assert_eq!(lobby.oldest().map(|meeting| meeting.key), Some(key(1, 8)));
+    assert_eq!(lobby.oldest().map(|party| party.key), Some(key(1, 8)));
 
-    let latecomer = lobby.join(key(3, 7), 1, 2, 'd');
+    let latecomer = lobby.join(key(3, 7), 1, (2, 2), 'd');
     assert!(matches!(latecomer, Arrival::Refused('d', cause) if cause == error));
     assert!(matches!(
-        lobby.join(key(1, 8), 1, 2, 'e'),
+        lobby.join(key(1, 8), 1, (2, 2), 'e'),
         Arrival::Complete(_)
     ));
-    let recompiled = lobby.join(key(10, 7), 0, 2, 'f');
+    let recompiled = lobby.join(key(10, 7), 0, (2, 2), 'f');
     assert!(matches!(recompiled, Arrival::Waiting));
 }

@@ -35,6 +35,8 @@ def _native_or_reason(platform: str | None, config: Config, module: Any) -> Impl
     """The native back end for a platform, or the reason why none can serve the current mesh."""
     if platform == "cpu" and gpu_world.is_emulated():
         return gpu_world.obstacle() or gpu.emulated_exchange
+    if platform == "cpu" and not cpu.CAN_SPAN_PROCESSES and jax.process_count() > 1:
+        return f"this release cannot match calls between processes on JAX {jax.__version__}"
     if platform == "cpu" and config.backend == "auto":
         return cpu_hosts.obstacle(cpu_hosts.processes_of(module)) or cpu.exchange
     if platform == "cpu":

@@ -14,10 +14,10 @@ from typing import Any
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy, stablehlo
 
+from moeway._jax.modules import CALLERS, functions_of, symbol
+
 _TARGETS = re.compile(r"moeway_\w*(shmem|mori)\w*")
-#: The operations that run a function, and the attribute that names it.
-_CALLERS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
-#: Those whose regions get the token as an argument, and those whose regions see it from outside.
+#: The operations that pass their regions the token, and those whose regions see it from outside.
 _PASSING = ("stablehlo.while", "sdy.manual_computation")
 _CAPTURING = ("stablehlo.case", "stablehlo.if")
 
@@ -31,10 +31,7 @@ def chain(module: Any) -> None:
 
 class _Chain:
     def __init__(self, module: Any) -> None:
-        operations = (view.operation for view in module.body.operations)
-        self._functions = {
-            _symbol(op, "sym_name"): op for op in operations if op.name == "func.func"
-        }
+        self._functions = functions_of(module)
         self._verdicts: dict[str, bool] = {}
 
     def run(self) -> None:
@@ -89,8 +86,8 @@ class _Chain:
         return replacement.results[-1]
 
     def _has_calls(self, op: Any) -> bool:
-        if op.name in _CALLERS:
-            return self._function_has_calls(_symbol(op, _CALLERS[op.name]))
+        if op.name in CALLERS:
+            return self._function_has_calls(symbol(op, CALLERS[op.name]))
         inner = (view for region in op.regions for block in region for view in block)
         return _is_call(op) or any(self._has_calls(view.operation) for view in inner)
 
@@ -104,13 +101,9 @@ def _is_call(op: Any) -> bool:
     """Those of a program that release 0.1.0 exported pass integers, and are left as they are."""
     return (
         op.name == "stablehlo.custom_call"
-        and bool(_TARGETS.fullmatch(_symbol(op, "call_target_name")))
+        and bool(_TARGETS.fullmatch(symbol(op, "call_target_name")))
         and op.operands[0].type == stablehlo.TokenType.get()
     )
-
-
-def _symbol(op: Any, attribute: str) -> str:
-    return op.attributes[attribute].value
 
 
 def _new_token(block: Any) -> Any:
@@ -152,7 +145,7 @@ def _attributes_with_token(op: Any) -> dict[str, Any] | None:
     named = (op.attributes[idx] for idx in range(len(op.attributes)))
     attributes = {entry.name: entry.attr for entry in named}
     if op.name != "sdy.manual_computation":
-        return attributes if op.name in (*_CALLERS, *_PASSING, *_CAPTURING) else None
+        return attributes if op.name in (*CALLERS, *_PASSING, *_CAPTURING) else None
     sides = {
         name: sdy.TensorShardingPerValueAttr(attributes[name]).shardings
         for name in ("in_shardings", "out_shardings")

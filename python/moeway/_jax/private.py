@@ -1,14 +1,16 @@
-"""The only module that uses JAX's private API: `jax.distributed`'s store, and effects."""
+"""The only module that uses JAX's private API: `jax.distributed`'s store, effects and hooks."""
 
 import contextvars
 import functools
+import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import core, dispatch, distributed, effects
+from jax._src import compiler, core, dispatch, distributed, effects
 from jax._src.interpreters import mlir, partial_eval
+from jax._src.lax import control_flow
 
 Effect = effects.Effect
 #: The type of a value that holds nothing, and only orders operations.
@@ -108,16 +110,43 @@ def after_lowering(effect: Effect, edit: Callable[[Any], None]) -> Callable[[], 
     return ask_for_edit
 
 
+def before_compiling(edit: Callable[[Any, Sequence[jax.Device]], Any]) -> bool:
+    """Makes JAX compile `edit(module, devices)` in place of each module, and says whether it will.
+
+    JAX has no hook for this, so its function is wrapped, unless a later JAX has changed that.
+    """
+    compile = getattr(compiler, "compile_or_get_cached", None)
+    expected = ["backend", "computation", "devices"]
+    if compile is None or [*inspect.signature(compile).parameters][:3] != expected:
+        return False
+
+    @functools.wraps(compile)
+    def edit_and_compile(
+        backend: Any, computation: Any, devices: Any, *args: Any, **options: Any
+    ) -> Any:
+        return compile(backend, edit(computation, [*devices.flat]), devices, *args, **options)
+
+    compiler.compile_or_get_cached = edit_and_compile  # type: ignore[assignment]
+    return True
+
+
 def keep_in_loops(primitive: core.Primitive) -> None:
     """Keeps a primitive inside a `scan` that is differentiated.
 
     JAX hoists whatever depends on neither the carry nor the step, even if it has an effect. That
     pass evaluates what it knows, as linearisation does, and only the stack tells the two apart.
+    If a later JAX has no such function, the rule fails, since it could not tell.
     """
 
     def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
-        callers = (frame.f_code.co_name for frame, _ in traceback.walk_stack(None))
-        if "_scan_known_hoisting" in callers:
+        hoisting = getattr(getattr(control_flow, "loops", None), "_scan_known_hoisting", None)
+        if hoisting is None:
+            raise NotImplementedError(
+                f"moeway cannot keep {primitive.name} inside a loop that JAX {jax.__version__} "
+                "differentiates; upgrade moeway, or report it"
+            )
+        code = inspect.unwrap(hoisting).__code__
+        if any(frame.f_code is code for frame, _ in traceback.walk_stack(None)):
             tracers = tuple(map(trace.instantiate_const, tracers))
         return trace.default_process_primitive(primitive, tracers, params)
 

@@ -18,7 +18,10 @@ const MIN_SORTED_ROW_BYTES: usize = 512;
 #[derive(Clone, Copy)]
 pub(super) struct Receiver<'a> {
     pub place: Place,
+    /// What `source` counts for each rank.
     pub num_tokens: usize,
+    /// The byte that fills the rows after the last one in use.
+    pub padding: u8,
     pub source: &'a [i32],
     pub group: &'a [Offer<'a>],
 }
@@ -61,7 +64,7 @@ impl<'a> Receiver<'a> {
         });
     }
 
-    /// Calls `write` for each row in use with its token from array `part`, and zeroes the rest.
+    /// Calls `write` for each row in use with its token from array `part`, and pads the rest.
     ///
     /// Where reading a token is dear, because it is quantised or far from the cache, each task
     /// takes many rows, in the order of their tokens, and so reads a token once.
@@ -75,8 +78,11 @@ impl<'a> Receiver<'a> {
         let row_bytes = out.len().checked_div(self.source.len()).unwrap_or(0);
         pages::prefer_huge(out);
         let (used, padding) = out.split_at_mut(num_used(self.source) * row_bytes);
-        tasks.push(padding.len().min(1 << 20), || {
-            pages::zero(padding);
+        tasks.push(padding.len().min(1 << 20), move || {
+            match self.padding {
+                0 => pages::zero(padding),
+                byte => padding.fill(byte),
+            }
             Ok(())
         });
 

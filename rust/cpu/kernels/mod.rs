@@ -13,12 +13,11 @@ pub mod grouped;
 pub mod pages;
 mod participant;
 pub mod quant;
-pub mod reference;
 mod rows;
 pub mod workers;
 
 pub use participant::{Participant, check_mesh};
-pub use rows::{Encoding, Offer, Rows, foreign_routing};
+pub use rows::{Encoding, Offer, Rows};
 
 /// Evaluates `$body` with `$element` standing for the Rust type of a [`Float`](crate::core::tensor::Float).
 #[macro_export]

@@ -1,102 +1,175 @@
 //! One rank's part in a call: what it offers, and how it makes its results from the offers.
 
+use std::ops::Range;
+
 use super::combine::Collector;
 use super::dispatch::{Receiver, num_used};
-use super::rows::{Encoding, Offer, Rows, part_of};
+use super::rows::{Encoding, Offer, Rows, foreign_routing, part_of};
 use super::workers::Tasks;
 use crate::core::config::{Config, Place};
-use crate::core::plan::{self, Tables, Tally};
-use crate::core::tensor::{DType, Shape, Tensor, TensorMut, cast, cast_mut};
-use crate::core::verb::{Sizes, Verb, float};
-use crate::{Error, Result, ensure, with_element};
+use crate::core::fault::too_few_rows;
+use crate::core::plan::{self, Slot, Tables, Tally};
+use crate::core::tensor::{DType, Tensor, TensorMut, cast, cast_mut};
+use crate::core::verb::{Sizes, Terms, Verb, float};
+use crate::{Result, ensure, with_element};
 
 /// One rank's part in a call.
 pub struct Participant<'a> {
-    verb: Verb,
-    config: Config,
+    /// What the ranks agree on.
+    pub terms: &'a Terms,
+    /// Its position in the mesh.
+    pub mesh_idx: usize,
+    /// Its operands, which are those after `place`.
+    pub operands: Vec<Tensor<'a>>,
+    /// The sizes of its own tables.
+    pub sizes: Sizes,
     place: Place,
-    sizes: Sizes,
-    operands: Vec<Tensor<'a>>,
-    result_shapes: Vec<Shape>,
     /// Empty unless the verb is route.
     tally: Vec<i32>,
 }
 
 impl<'a> Participant<'a> {
-    /// Checks a rank's operands, which are those after `place`.
-    pub fn new(verb: Verb, config: Config, place: Place, operands: &[Tensor<'a>]) -> Result<Self> {
+    /// Checks a rank's operands, and the shapes of its results.
+    pub fn new(
+        terms: &'a Terms,
+        mesh_idx: usize,
+        operands: &[Tensor<'a>],
+        results: &[TensorMut<'_>],
+    ) -> Result<Self> {
+        let (config, place) = (&terms.config, terms.config.place(mesh_idx));
         let shapes: Vec<_> = operands.iter().map(|operand| operand.shape).collect();
-        let (sizes, result_shapes) = verb.result_shapes(&config, &shapes)?;
+        let (sizes, result_shapes) = terms.verb.result_shapes(config, &shapes)?;
+        ensure!(
+            results.iter().map(|result| result.shape).eq(&result_shapes),
+            "the results do not have the shapes that the operands imply"
+        );
         let (ids, top_k) = (operands[0].bytes, sizes.top_k);
         let tally = match shapes[0].dtype {
-            _ if verb != Verb::Route => Vec::new(),
-            DType::I64 => Tally::count::<i64>(&config, place, cast(ids)?, top_k)?,
-            DType::U64 => Tally::count::<u64>(&config, place, cast(ids)?, top_k)?,
-            DType::U32 => Tally::count::<u32>(&config, place, cast(ids)?, top_k)?,
-            _ => Tally::count::<i32>(&config, place, cast(ids)?, top_k)?,
+            _ if terms.verb != Verb::Route => Vec::new(),
+            DType::I64 => Tally::count::<i64>(config, place, cast(ids)?, top_k)?,
+            DType::U64 => Tally::count::<u64>(config, place, cast(ids)?, top_k)?,
+            DType::U32 => Tally::count::<u32>(config, place, cast(ids)?, top_k)?,
+            _ if terms.skips_bad_ids => {
+                let known = |&id: &i32| {
+                    if id < config.num_experts as i32 {
+                        id
+                    } else {
+                        -1
+                    }
+                };
+                Tally::count(
+                    config,
+                    place,
+                    &Vec::from_iter(cast(ids)?.iter().map(known)),
+                    top_k,
+                )?
+            }
+            _ => Tally::count::<i32>(config, place, cast(ids)?, top_k)?,
         };
+        let operands = operands.to_vec();
         Ok(Self {
-            verb,
-            config,
-            place,
+            terms,
+            mesh_idx,
+            operands,
             sizes,
-            operands: operands.to_vec(),
-            result_shapes,
+            place,
             tally,
         })
     }
 
-    /// The arrays that the group reads from this rank.
+    /// The positions in the mesh of the ranks whose offers it reads, and who read its own.
+    pub fn readers(&self) -> Range<usize> {
+        match self.terms.verb {
+            // An overflow in one group is an error in all.
+            Verb::Route => 0..self.terms.config.num_devices(),
+            _ => self.group(),
+        }
+    }
+
+    /// The positions in the mesh of the ranks of its expert group.
+    pub fn group(&self) -> Range<usize> {
+        let first = self.mesh_idx - self.place.rank;
+        first..first + self.terms.config.num_ranks
+    }
+
+    /// The arrays that the readers take from this rank.
     pub fn offer(&self) -> Result<Offer<'_>> {
-        let wire = self.config.wire.filter(|_| self.verb != Verb::Dot);
-        match self.verb {
+        let codec = self.terms.codec();
+        match self.terms.verb {
             Verb::Route => {
                 let bytes = bytemuck::cast_slice(&self.tally);
                 Ok(vec![Rows {
                     bytes,
                     row_bytes: bytes.len(),
                     encoding: Encoding::Plain,
+                    numbers: None,
                 }])
             }
-            Verb::Dispatch if self.config.weighted => Ok(vec![
+            Verb::Dispatch if self.terms.config.weighted => Ok(vec![
                 Rows::of(self.operands[1], None)?,
                 Rows::of(self.operands[2], None)?,
-                Rows::of(self.operands[3], wire)?,
+                Rows::of(self.operands[3], codec)?,
             ]),
             Verb::Dispatch => {
                 let payloads = self.operands[2..].iter();
-                payloads.map(|&x| Rows::of(x, wire)).collect()
+                payloads.map(|&x| Rows::of(x, codec)).collect()
             }
             Verb::Combine | Verb::Dot => {
-                let mut rows = Rows::of(self.payload(), wire)?;
-                let num_rows = num_used(cast(self.operands[0].bytes)?);
-                rows.bytes = &rows.bytes[..num_rows * rows.row_bytes];
-                Ok(vec![rows])
+                let (rows, num_rows) = (Rows::of(self.payload(), codec)?, self.num_offered()?);
+                let bytes = rows.bytes.get(..num_rows * rows.row_bytes);
+                Ok(vec![Rows {
+                    bytes: bytes.ok_or_else(|| too_few_rows(num_rows))?,
+                    ..rows
+                }])
             }
         }
     }
 
-    /// For each row of the offer, whether another rank reads it.
-    pub fn wanted_by_others(&self) -> Result<Vec<bool>> {
-        let Sizes { num_tokens, top_k } = self.sizes;
-        let rank = self.place.rank;
-        Ok(match self.verb {
-            Verb::Route => vec![true],
+    /// The rows of each array of its offer.
+    pub fn num_offered(&self) -> Result<usize> {
+        Ok(match self.terms.verb {
+            Verb::Route => 1,
+            Verb::Dispatch => self.sizes.num_tokens,
+            Verb::Combine | Verb::Dot => num_used(cast(self.operands[0].bytes)?),
+        })
+    }
+
+    /// The rows of its offer that are read by a rank of its group for which `reads(rank)` holds.
+    pub fn rows_read_by(&self, reads: impl Fn(usize) -> bool) -> Result<Vec<u32>> {
+        let numbers = 0..self.num_offered()? as u32;
+        Ok(match self.terms.verb {
+            Verb::Route => numbers.collect(),
             Verb::Dispatch => {
-                let slots = cast::<plan::Slot>(self.operands[1].bytes)?;
-                let leaves = |&[to, row]: &plan::Slot| row >= 0 && to as usize != rank;
-                let slots_of = |token: usize| slots[token * top_k..][..top_k].iter();
-                (0..num_tokens)
-                    .map(|token| slots_of(token).any(leaves))
+                let (slots, top_k) = (cast::<Slot>(self.operands[1].bytes)?, self.sizes.top_k);
+                let is_read = |&[rank, row]: &Slot| row >= 0 && reads(rank as usize);
+                let slots_of = |token: u32| slots[token as usize * top_k..][..top_k].iter();
+                numbers
+                    .filter(|&token| slots_of(token).any(is_read))
                     .collect()
             }
             Verb::Combine | Verb::Dot => {
                 let source = cast::<i32>(self.operands[0].bytes)?;
-                let own = rank * num_tokens..(rank + 1) * num_tokens;
-                let leaves = |&from: &i32| from >= 0 && !own.contains(&(from as usize));
-                source[..num_used(source)].iter().map(leaves).collect()
+                let is_read =
+                    |from: i32| from >= 0 && reads(from as usize / self.max_tokens().max(1));
+                numbers
+                    .filter(|&row| is_read(source[row as usize]))
+                    .collect()
             }
         })
+    }
+
+    /// Checks its routing as [`plan::checksum`] does. A route has none yet, and gives zero.
+    pub fn checksum(&self) -> Result<u64> {
+        if self.terms.verb == Verb::Route {
+            return Ok(0);
+        }
+        let (source, slots) = (cast(self.operands[0].bytes)?, cast(self.operands[1].bytes)?);
+        let sizes = Sizes {
+            num_tokens: self.max_tokens(),
+            ..self.sizes
+        };
+        plan::checksum(&self.terms.config, sizes, self.mesh_idx, source, slots)
+            .ok_or_else(foreign_routing)
     }
 
     /// Adds the tasks that write this rank's results from the offers of its group.
@@ -106,17 +179,13 @@ impl<'a> Participant<'a> {
         results: Vec<TensorMut<'b>>,
         tasks: &mut Tasks<'b>,
     ) -> Result<()> {
-        let shapes = results.iter().map(|result| result.shape);
-        ensure!(
-            shapes.eq(&self.result_shapes),
-            "the results do not have the shapes that the operands imply"
-        );
+        let (config, num_results) = (&self.terms.config, results.len());
         let mut results = results.into_iter().map(|result| result.bytes);
         let mut next = || results.next().unwrap_or_default();
         let operand = |idx: usize| self.operands[idx].bytes;
-        match self.verb {
+        match self.terms.verb {
             Verb::Route => {
-                let tallies = tallies(&self.config, group)?;
+                let tallies = tallies(config, group)?;
                 let tables = Tables {
                     group_sizes: cast_mut(next())?,
                     num_rows: &mut cast_mut(next())?[0],
@@ -126,9 +195,13 @@ impl<'a> Participant<'a> {
                     slots: cast_mut(next())?,
                 };
                 tasks.push(
-                    8 * (size_of_val(&*self.tally) + self.config.capacity),
+                    8 * (size_of_val(&*self.tally) + config.capacity),
                     move || {
-                        plan::fill(&self.config, self.sizes, self.place.rank, &tallies, tables);
+                        let sizes = Sizes {
+                            num_tokens: self.max_tokens(),
+                            ..self.sizes
+                        };
+                        plan::fill(config, sizes, self.place.rank, &tallies, tables);
                         Ok(())
                     },
                 );
@@ -136,16 +209,22 @@ impl<'a> Participant<'a> {
             Verb::Dispatch => {
                 let receiver = Receiver {
                     place: self.place,
-                    num_tokens: self.sizes.num_tokens,
+                    num_tokens: self.max_tokens(),
+                    padding: 0,
                     source: cast(operand(0))?,
                     group,
                 };
-                if self.config.weighted {
+                if config.weighted {
                     let dtype = float(self.payload().shape)?;
                     with_element!(dtype, E => receiver.scale::<E>(next(), tasks));
                 } else {
-                    for part in 0..self.result_shapes.len() {
-                        receiver.copy(part, next(), tasks);
+                    for part in 0..num_results {
+                        let padding = self.terms.padding_of(part);
+                        Receiver {
+                            padding,
+                            ..receiver
+                        }
+                        .copy(part, next(), tasks);
                     }
                 }
             }
@@ -157,15 +236,20 @@ impl<'a> Participant<'a> {
                     slots: cast(operand(1))?,
                     group,
                 };
-                with_element!(float(self.payload().shape)?, E => if self.verb == Verb::Dot {
+                with_element!(float(self.payload().shape)?, E => if self.terms.verb == Verb::Dot {
                     collector.dot::<E>(cast(operand(2))?, cast_mut(next())?, tasks);
                 } else {
-                    let weights = self.config.weighted.then(|| cast(operand(2))).transpose()?;
+                    let weights = config.weighted.then(|| cast(operand(2))).transpose()?;
                     collector.sum::<E>(weights, cast_mut(next())?, tasks);
                 });
             }
         }
         Ok(())
+    }
+
+    /// What `source` counts for each rank.
+    fn max_tokens(&self) -> usize {
+        self.terms.max_tokens.unwrap_or(self.sizes.num_tokens)
     }
 
     fn payload(&self) -> Tensor<'a> {
@@ -174,9 +258,9 @@ impl<'a> Participant<'a> {
 }
 
 /// Finds a fault that only the offers of the whole mesh show, so that every device can raise it.
-pub fn check_mesh(verb: Verb, config: &Config, mesh: &[Offer<'_>]) -> Result<(), Error> {
-    match verb {
-        Verb::Route => plan::check_capacity(config, &tallies(config, mesh)?),
+pub fn check_mesh(terms: &Terms, mesh: &[Offer<'_>]) -> Result<()> {
+    match terms.verb {
+        Verb::Route => plan::check_capacity(&terms.config, &tallies(&terms.config, mesh)?),
         _ => Ok(()),
     }
 }

@@ -1,8 +1,11 @@
 //! The arrays that a rank offers to its group, and how a peer reads a row of one.
 
+use std::borrow::Cow;
+
 use super::arithmetic;
 use super::element::Isa;
-use crate::core::codec::Wire;
+use super::workers::Tasks;
+use crate::core::codec::Codec;
 use crate::core::tensor::{Float, Tensor, cast, cast_mut};
 use crate::{Error, Result, with_element};
 
@@ -15,12 +18,12 @@ pub enum Encoding {
     /// It arrives as it is stored.
     Plain,
     /// It is stored whole, and is quantised and restored as it is read.
-    Pending(Wire, Float),
+    Pending(Codec, Float),
     /// It is stored quantised, and is restored as it is read.
-    Applied(Wire, Float),
+    Applied(Codec, Float),
 }
 
-/// An array of rows. The last rows may be missing if nobody is to read them.
+/// An array of rows. Those that nobody is to read may be missing.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
     /// The stored rows.
@@ -29,93 +32,118 @@ pub struct Rows<'a> {
     pub row_bytes: usize,
     /// How a row changes on its way.
     pub encoding: Encoding,
+    /// The number of each stored row, in ascending order. Without them, the rows are the first ones.
+    pub numbers: Option<&'a [u32]>,
 }
 
 impl<'a> Rows<'a> {
-    /// The rows of an operand. `wire` applies if they are floating point.
-    pub fn of(tensor: Tensor<'a>, wire: Option<Wire>) -> Result<Self> {
+    /// The rows of an operand. `codec` applies if they are floating point.
+    pub fn of(tensor: Tensor<'a>, codec: Option<Codec>) -> Result<Self> {
         Ok(Self {
             bytes: tensor.bytes,
             row_bytes: tensor.shape.row_bytes()?,
-            encoding: match (wire, tensor.shape.dtype.float()) {
-                (Some(wire), Some(float)) => Encoding::Pending(wire, float),
+            numbers: None,
+            encoding: match (codec, tensor.shape.dtype.float()) {
+                (Some(codec), Some(float)) => Encoding::Pending(codec, float),
                 _ => Encoding::Plain,
             },
         })
     }
 
-    /// The same rows, as [`Self::send`] stored them in `bytes`.
-    pub fn sent<'b>(&self, bytes: &'b [u8]) -> Rows<'b> {
+    /// The rows with these `numbers`, as [`Self::send`] stored them in `bytes`.
+    pub fn sent<'b>(&self, numbers: &'b [u32], bytes: &'b [u8]) -> Rows<'b> {
         let encoding = match self.encoding {
-            Encoding::Pending(wire, float) => Encoding::Applied(wire, float),
+            Encoding::Pending(codec, float) => Encoding::Applied(codec, float),
             other => other,
         };
         Rows {
             bytes,
             encoding,
             row_bytes: self.row_bytes,
+            numbers: Some(numbers),
         }
     }
 
-    /// The bytes of a stored row.
-    pub fn stride(&self) -> usize {
-        match self.encoding {
-            Encoding::Applied(wire, float) => {
-                wire.encoded_bytes(with_element!(float, E => self.row_bytes / size_of::<E>()))
-            }
-            _ => self.row_bytes,
-        }
-    }
-
-    /// The bytes of all rows in the form in which they travel.
-    pub fn sent_bytes(&self) -> usize {
-        let num_rows = self.bytes.len().checked_div(self.stride()).unwrap_or(0);
-        num_rows * self.sent(&[]).stride()
+    /// The bytes of a row in the form in which it travels.
+    pub fn sent_row_bytes(&self) -> usize {
+        let (Encoding::Pending(codec, float) | Encoding::Applied(codec, float)) = self.encoding
+        else {
+            return self.row_bytes;
+        };
+        with_element!(float, E => match codec {
+            Codec::Wire(wire) => wire.encoded_bytes(self.row_bytes / size_of::<E>()),
+            Codec::Quant(quant) => quant.encoded_bytes::<E>(self.row_bytes / size_of::<E>()),
+        })
     }
 
     /// Writes a row in the form in which it travels.
     pub fn send(&self, idx: usize, out: &mut [u8]) -> Result<()> {
         let row = self.stored(idx)?;
         match self.encoding {
-            Encoding::Pending(wire, float) => {
-                with_element!(float, E => arithmetic::encode::<E>(Isa::detect(), wire, cast(row)?, out));
-            }
+            Encoding::Pending(codec, float) => with_element!(float, E => match codec {
+                Codec::Wire(wire) => arithmetic::encode::<E>(Isa::detect(), wire, cast(row)?, out),
+                Codec::Quant(quant) => quant.encode::<E>(Isa::detect(), cast(row)?, out),
+            }),
             _ => out.copy_from_slice(row),
         }
         Ok(())
     }
 
-    /// Writes a row as it arrives.
-    pub fn read_into(&self, idx: usize, out: &mut [u8], scratch: &mut Vec<u8>) -> Result<()> {
-        match self.encoding {
-            Encoding::Plain => out.copy_from_slice(self.stored(idx)?),
-            Encoding::Pending(..) => {
-                scratch.resize(self.sent(&[]).stride(), 0);
-                self.send(idx, scratch)?;
-                self.sent(scratch).read_into(0, out, &mut Vec::new())?;
-            }
-            Encoding::Applied(wire, float) => with_element!(float, E => {
-                arithmetic::decode::<E>(Isa::detect(), wire, self.stored(idx)?, cast_mut(out)?);
-            }),
+    /// Adds the tasks that [send](Self::send) the rows with these `numbers` to `out`, in turn.
+    pub fn send_all(self, numbers: &'a [u32], out: &'a mut [u8], tasks: &mut Tasks<'a>) {
+        let stride = self.sent_row_bytes();
+        tasks.push_rows(out, stride, self.row_bytes, move |first, run| {
+            let mut rows = numbers[first..].iter().zip(run.chunks_exact_mut(stride));
+            rows.try_for_each(|(&row, out)| self.send(row as usize, out))
+        });
+    }
+
+    /// All its rows, none of which may be missing, in the form in which they travel.
+    pub fn encoded(self) -> Result<Cow<'a, [u8]>> {
+        if !matches!(self.encoding, Encoding::Pending(..)) || self.bytes.is_empty() {
+            return Ok(self.bytes.into());
         }
-        Ok(())
+        let numbers = Vec::from_iter(0..(self.bytes.len() / self.row_bytes) as u32);
+        let (mut out, mut tasks) = (
+            vec![0; numbers.len() * self.sent_row_bytes()],
+            Tasks::default(),
+        );
+        self.send_all(&numbers, &mut out, &mut tasks);
+        tasks.run()?;
+        Ok(out.into())
     }
 
     /// A row as it arrives: in place if it can be, and otherwise in `landing`.
     pub(super) fn read<'b>(&'b self, idx: usize, landing: &'b mut Landing) -> Result<&'b [u8]> {
-        if self.encoding == Encoding::Plain {
-            return self.stored(idx);
-        }
+        let (codec, float, encoded) = match self.encoding {
+            Encoding::Plain => return self.stored(idx),
+            Encoding::Applied(codec, float) => (codec, float, self.stored(idx)?),
+            Encoding::Pending(codec, float) => {
+                landing.encoded.resize(self.sent_row_bytes(), 0);
+                self.send(idx, &mut landing.encoded)?;
+                (codec, float, &landing.encoded[..])
+            }
+        };
         landing.row.resize(self.row_bytes.div_ceil(8), 0);
         let row = &mut bytemuck::cast_slice_mut(&mut landing.row)[..self.row_bytes];
-        self.read_into(idx, row, &mut landing.encoded)?;
+        with_element!(float, E => match codec {
+            Codec::Wire(wire) => arithmetic::decode::<E>(Isa::detect(), wire, encoded, cast_mut(row)?),
+            Codec::Quant(quant) => quant.decode::<E>(Isa::detect(), encoded, cast_mut(row)?),
+        });
         Ok(row)
     }
 
     /// A row as it is stored.
     pub fn stored(&self, idx: usize) -> Result<&'a [u8]> {
-        let stride = self.stride();
-        let rest = idx.checked_mul(stride).and_then(|at| self.bytes.get(at..));
+        let position = match self.numbers {
+            Some(numbers) => numbers.binary_search(&(idx as u32)).ok(),
+            None => Some(idx),
+        };
+        let stride = match self.encoding {
+            Encoding::Applied(..) => self.sent_row_bytes(),
+            _ => self.row_bytes,
+        };
+        let rest = position.and_then(|position| self.bytes.get(position.checked_mul(stride)?..));
         rest.and_then(|rest| rest.get(..stride))
             .ok_or_else(foreign_routing)
     }

@@ -2,13 +2,13 @@
 
 mod rounds;
 
-use rounds::Planner;
+use rounds::{Planner, Step};
 
-use super::{GpuPe, GridChoice, Members, abi, fault};
-use crate::core::codec::Quant;
-use crate::core::config::{Config, MAX_ROWS};
+use super::{GpuPe, GridChoice, Members, Rounds, abi};
+use crate::core::config::MAX_ROWS;
+use crate::core::fault;
 use crate::core::tensor::Shape;
-use crate::core::verb::{Sizes, Verb};
+use crate::core::verb::{Sizes, Terms, Verb};
 use crate::gpu::driver::Stream;
 use crate::{Result, ensure};
 
@@ -21,68 +21,66 @@ pub struct DeviceArray<'a> {
     pub address: u64,
 }
 
-/// The drop-in's route skips an id past the last expert, and its dispatch pads the ids, which are
-/// the second array, with -1.
-#[derive(Clone, Debug)]
-pub struct DropIn {
-    /// What else the ranks must agree on.
-    pub terms: String,
-    /// How combine's rows travel.
-    pub quant: Quant,
-    /// The rows that combine's operand really has, whatever its shape says.
-    pub num_rows: usize,
-    /// Whether the verb belongs to the same call of the drop-in as the one before it.
-    pub continues: bool,
-}
-
-impl Default for DropIn {
-    fn default() -> Self {
-        Self {
-            terms: String::new(),
-            quant: Quant::None,
-            num_rows: 0,
-            continues: false,
-        }
-    }
-}
-
 /// One rank's call of a verb.
 #[derive(Clone, Copy)]
 pub struct Exchange<'a> {
-    /// The verb.
-    pub verb: Verb,
-    /// Its options.
-    pub config: Config,
+    /// What the ranks agree on.
+    pub terms: &'a Terms,
     /// Who takes part.
     pub members: Members,
-    /// Where the ranks differ in their token counts, a bound that they share. It replaces the
-    /// count in `source`, which is then `rank * max_tokens + token`.
-    pub max_tokens: Option<usize>,
     /// The size of the launches.
     pub grid: GridChoice,
-    /// What the drop-in does otherwise than the verbs.
-    pub drop_in: Option<&'a DropIn>,
+    /// The rows that combine's operand really has, if they are fewer than its shape says.
+    pub num_rows: Option<usize>,
+    /// Whether it is skipped if the call before it has failed. Ranks that disagreed in that call
+    /// then stay in step, even if only some of them make this one.
+    pub follows: bool,
     /// The operands that [`Verb`] lists, after `place`.
     pub operands: &'a [DeviceArray<'a>],
     /// The results that it lists.
     pub results: &'a [DeviceArray<'a>],
 }
 
-impl Exchange<'_> {
-    /// Queues the call on `stream`, and does not wait. [`GpuPe::settle`] raises its faults.
+/// A call whose first rows are on their way. The PE takes no other call until it is finished.
+#[must_use]
+pub struct Begun<'a> {
+    rounds: Rounds<'a>,
+    stream: Stream<'a>,
+    /// The launches that have yet to be queued.
+    steps: std::vec::IntoIter<Step<'a>>,
+}
+
+impl Begun<'_> {
+    /// Queues the kernels that wait for the peers and write the results. It does not wait itself,
+    /// and [`GpuPe::settle`] raises the call's faults.
+    pub fn finish(mut self) -> Result<()> {
+        self.queue(usize::MAX)
+    }
+
+    fn queue(&mut self, num_steps: usize) -> Result<()> {
+        let mut steps = self.steps.by_ref().take(num_steps);
+        // SAFETY: the promise of `begin`, which has checked the shapes and the staging area's size.
+        let outcome =
+            steps.try_for_each(|step| unsafe { step.enqueue(&mut self.rounds, self.stream) });
+        self.rounds.or_fail(outcome)
+    }
+}
+
+impl<'a> Exchange<'a> {
+    /// Checks the call, and queues on `stream` the kernel that offers this rank's first rows.
     ///
     /// # Safety
     ///
     /// Each array, and each table of `members`, is memory of the PE's GPU that stays valid until
-    /// the stream has run the call. No result overlaps another array.
-    pub unsafe fn enqueue(&self, pe: &GpuPe, stream: Stream<'_>) -> Result<()> {
-        let (verb, config) = (self.verb, &self.config);
+    /// the stream has run the whole call. No result overlaps another array.
+    pub unsafe fn begin(self, pe: &'a GpuPe, stream: Stream<'a>) -> Result<Begun<'a>> {
+        let (verb, config) = (self.terms.verb, &self.terms.config);
         config.validate()?;
         self.grid.validate()?;
         let operands: Vec<_> = self.operands.iter().map(|array| array.shape).collect();
         let results: Vec<_> = self.results.iter().map(|array| array.shape).collect();
         let Sizes { num_tokens, top_k } = verb.check(config, &operands, &results)?;
-        let max_tokens = self.max_tokens.unwrap_or(num_tokens);
+        let max_tokens = self.terms.max_tokens.unwrap_or(num_tokens);
         ensure!(
             num_tokens <= max_tokens,
             "{num_tokens} tokens are over the bound of {max_tokens}"
@@ -113,27 +111,23 @@ impl Exchange<'_> {
                 capacity: config.capacity as u32,
             },
         };
-        let plan = match verb {
+        let steps = match verb {
             Verb::Route => planner.route()?,
             Verb::Dispatch => planner.dispatch()?,
             Verb::Combine | Verb::Dot => planner.fetch()?,
         };
-        let signature = fault::signature(
-            verb,
-            config,
-            max_tokens,
-            top_k,
-            &operands[first_payload..],
-            self.drop_in.map_or("", |drop_in| &drop_in.terms),
-        );
+        let signature = fault::signature(self.terms, max_tokens, top_k, &operands[first_payload..]);
         let mesh = (config.num_ranks, config.num_groups);
-        pe.call(stream, self.members, mesh, signature, |rounds| {
-            if self.drop_in.is_some_and(|drop_in| drop_in.continues) {
-                rounds.resume();
-            }
-            // SAFETY: the caller's promise; the shapes and the staging area's size are checked.
-            plan.iter()
-                .try_for_each(|round| unsafe { round.enqueue(rounds, stream) })
-        })
+        let mut rounds = pe.call(stream, self.members, mesh, signature)?;
+        if self.follows {
+            rounds.resume();
+        }
+        let steps = steps.into_iter();
+        let mut begun = Begun {
+            rounds,
+            stream,
+            steps,
+        };
+        begun.queue(1).map(|()| begun)
     }
 }

@@ -10,7 +10,7 @@ use crate::core::codec::Quant;
 use crate::core::codec::Wire;
 use crate::core::config::{MAX_ROWS, Overflow};
 use crate::core::tensor::{DType, Float};
-use crate::core::verb::Verb;
+use crate::core::verb::{Terms, Verb};
 use crate::gpu::abi::{
     self, IdType, LANES, MAX_PAYLOADS, PER_LANE, PIECE_BYTES, Real, STEP, Window,
 };
@@ -22,8 +22,8 @@ use crate::{Error, Result};
 /// Up to this many slots, one block routes them in one launch.
 const SMALL_ROUTE: usize = 2048;
 
-/// The launches of one round.
-pub(super) struct Round<'a>(Vec<(&'a Function, Grid, Args)>);
+/// One launch of a kernel, and whether it starts a round.
+pub(super) struct Step<'a>(&'a Function, Grid, Args, bool);
 
 #[derive(Clone)]
 enum Args {
@@ -32,45 +32,43 @@ enum Args {
     Fetch(abi::FetchArgs),
 }
 
-impl Round<'_> {
+impl Step<'_> {
     /// # Safety
     ///
-    /// As for [`Exchange::enqueue`].
-    pub unsafe fn enqueue(&self, rounds: &mut Rounds<'_>, stream: Stream<'_>) -> Result<()> {
-        let call = rounds.begin();
+    /// As for [`Exchange::begin`].
+    pub unsafe fn enqueue(self, rounds: &mut Rounds<'_>, stream: Stream<'_>) -> Result<()> {
+        let Self(kernel, grid, args, starts_round) = self;
+        let call = rounds.arguments(starts_round);
         // SAFETY: the caller's promise; the planner pairs each kernel with its kind of arguments.
-        self.0.iter().try_for_each(|(kernel, grid, args)| unsafe {
+        unsafe {
             match args {
-                Args::Route(args) => {
-                    kernel.launch(stream, *grid, &abi::RouteArgs { call, ..*args })
-                }
+                Args::Route(args) => kernel.launch(stream, grid, &abi::RouteArgs { call, ..args }),
                 Args::Dispatch(args) => {
-                    kernel.launch(stream, *grid, &abi::DispatchArgs { call, ..**args })
+                    kernel.launch(stream, grid, &abi::DispatchArgs { call, ..*args })
                 }
-                Args::Fetch(args) => {
-                    kernel.launch(stream, *grid, &abi::FetchArgs { call, ..*args })
-                }
+                Args::Fetch(args) => kernel.launch(stream, grid, &abi::FetchArgs { call, ..args }),
             }
-        })
+        }
     }
 }
 
 pub(super) struct Planner<'a> {
-    pub call: &'a Exchange<'a>,
+    pub call: Exchange<'a>,
     pub pe: &'a GpuPe,
     pub payloads: &'a [DeviceArray<'a>],
     pub routing: abi::Routing,
 }
 
 impl<'a> Planner<'a> {
-    pub fn route(&self) -> Result<Vec<Round<'a>>> {
+    pub fn route(&self) -> Result<Vec<Step<'a>>> {
         let Exchange {
-            config,
+            terms,
             operands,
             results,
             grid,
             ..
-        } = *self.call;
+        } = self.call;
+        let config = terms.config;
         let local = config.num_local_buckets();
         let buckets = local * config.num_ranks;
         let words = buckets * (self.routing.max_tokens as usize).div_ceil(64);
@@ -99,7 +97,7 @@ impl<'a> Planner<'a> {
                 DType::U32 => IdType::U32,
                 DType::I64 => IdType::I64,
                 DType::U64 => IdType::U64,
-                _ if self.call.drop_in.is_some() => IdType::I32InRange,
+                _ if terms.skips_bad_ids => IdType::I32InRange,
                 _ => IdType::I32,
             } as u32,
             num_experts: config.num_experts as u32,
@@ -123,7 +121,7 @@ impl<'a> Planner<'a> {
                 num_waves: grid.num_waves.or(Some(num_waves)),
             };
             let grid = self.pe.kernels().grid(one_block, 1);
-            return Ok(vec![Round(vec![(kernel, grid, Args::Route(args))])]);
+            return Ok(vec![Step(kernel, grid, Args::Route(args), true)]);
         }
         let threads = [
             words,
@@ -139,23 +137,23 @@ impl<'a> Planner<'a> {
                 last_step: step,
                 ..args
             };
-            (
+            Step(
                 kernel,
                 self.grid(num_threads.div_ceil(LANES)),
                 Args::Route(args),
+                step == 0,
             )
         });
-        Ok(vec![Round(steps.collect())])
+        Ok(steps.collect())
     }
 
-    pub fn dispatch(&self) -> Result<Vec<Round<'a>>> {
-        let Exchange {
-            config, results, ..
-        } = *self.call;
+    pub fn dispatch(&self) -> Result<Vec<Step<'a>>> {
+        let (terms, results) = (self.call.terms, self.call.results);
+        let config = terms.config;
         let kernels = self.pe.kernels();
         let max_tokens = self.routing.max_tokens as usize;
         let scales = usize::from(config.weighted) * aligned(8 * config.capacity);
-        let mut rounds = Vec::new();
+        let (mut steps, mut paddings) = (Vec::new(), (0..).map(|part| terms.padding_of(part)));
         for (inputs, outputs) in self
             .payloads
             .chunks(MAX_PAYLOADS)
@@ -172,14 +170,13 @@ impl<'a> Planner<'a> {
                 let is_converted = config.weighted || config.wire.is_some();
                 let float = input.shape.dtype.float().filter(|_| is_converted);
                 *payload = describe(input, output, float, config.wire, input.shape.row_len())?;
+                payload.padding = paddings.next().unwrap_or(0).into();
+                payload.poison |= payload.padding;
                 token_bytes += config.num_ranks * payload.staged_row_bytes as usize;
                 num_pieces = num_pieces.max(match float {
                     Some(_) => input.shape.row_len().div_ceil(STEP),
                     None => input.shape.row_bytes()?.div_ceil(PIECE_BYTES),
                 });
-            }
-            if self.call.drop_in.is_some() {
-                (args.payloads[1].padding, args.payloads[1].poison) = (0xff, 0xff);
             }
             for tokens in windows(max_tokens, self.num_fitting(scales, token_bytes)?) {
                 let (num_tokens, mut end) = ((tokens.end - tokens.begin) as usize, scales);
@@ -188,45 +185,29 @@ impl<'a> Planner<'a> {
                     payload.staged_offset = reserve(&mut end, size);
                 }
                 let args = Args::Dispatch(Box::new(abi::DispatchArgs { tokens, ..args }));
-                rounds.push(Round(vec![
-                    (
-                        &kernels.dispatch_send,
-                        self.checking_grid(num_tokens * num_pieces),
-                        args.clone(),
-                    ),
-                    (
-                        &kernels.dispatch_receive,
-                        self.grid(config.capacity * num_pieces),
-                        args,
-                    ),
-                ]));
+                let sending = self.checking_grid(num_tokens * num_pieces);
+                steps.push(Step(&kernels.dispatch_send, sending, args.clone(), true));
+                let receiving = self.grid(config.capacity * num_pieces);
+                steps.push(Step(&kernels.dispatch_receive, receiving, args, false));
             }
         }
-        Ok(rounds)
+        Ok(steps)
     }
 
-    pub fn fetch(&self) -> Result<Vec<Round<'a>>> {
-        let Exchange {
+    pub fn fetch(&self) -> Result<Vec<Step<'a>>> {
+        let (operands, results) = (self.call.operands, self.call.results);
+        let Terms {
             verb,
             config,
-            operands,
-            results,
+            quant,
             ..
-        } = *self.call;
+        } = *self.call.terms;
         let (kernels, rows) = (self.pe.kernels(), &self.payloads[0]);
         let (width, float) = (rows.shape.row_len(), rows.shape.dtype.float());
         let wire = config.wire.filter(|_| verb == Verb::Combine);
-        let quant = self
-            .call
-            .drop_in
-            .map_or(Quant::None, |drop_in| drop_in.quant);
         let payload = |num_columns: usize| -> Result<_> {
             let mut payload = describe(rows, &results[0], float, wire, num_columns)?;
-            payload.num_rows = self
-                .call
-                .drop_in
-                .map_or(MAX_ROWS, |drop_in| drop_in.num_rows)
-                .min(config.capacity) as u32;
+            payload.num_rows = self.call.num_rows.unwrap_or(MAX_ROWS).min(config.capacity) as u32;
             if quant != Quant::None {
                 // The direct cast is staged as blocks whose scales are one.
                 let layout = if quant == Quant::Fp8DirectCast {
@@ -249,7 +230,7 @@ impl<'a> Planner<'a> {
             let step_bytes = payload(width.min(STEP))?.staged_row_bytes as usize;
             num_columns = STEP * self.num_fitting(0, config.capacity * step_bytes)?;
         }
-        let mut rounds = Vec::new();
+        let mut steps = Vec::new();
         for rows in windows(config.capacity, num_rows) {
             for columns in windows(width, num_columns) {
                 let num_columns = (columns.end - columns.begin) as usize;
@@ -275,13 +256,16 @@ impl<'a> Planner<'a> {
                     _ => (&kernels.offer_blockwise, 1),
                 };
                 let num_offers = (rows.end - rows.begin) as usize * num_pieces;
-                rounds.push(Round(vec![
-                    (offer, self.checking_grid(num_offers), args.clone()),
-                    (kernel, self.grid(num_items), args),
-                ]));
+                steps.push(Step(
+                    offer,
+                    self.checking_grid(num_offers),
+                    args.clone(),
+                    true,
+                ));
+                steps.push(Step(kernel, self.grid(num_items), args, false));
             }
         }
-        Ok(rounds)
+        Ok(steps)
     }
 
     fn num_slots(&self) -> usize {
@@ -289,7 +273,7 @@ impl<'a> Planner<'a> {
     }
 
     fn weights(&self) -> u64 {
-        match self.call.config.weighted {
+        match self.call.terms.config.weighted {
             true => self.call.operands[2].address,
             false => 0,
         }
@@ -301,7 +285,7 @@ impl<'a> Planner<'a> {
 
     /// The grid of a kernel that also checks the routing.
     fn checking_grid(&self, num_items: usize) -> Grid {
-        self.grid(num_items.max(self.num_slots().max(self.call.config.capacity) / LANES))
+        self.grid(num_items.max(self.num_slots().max(self.call.terms.config.capacity) / LANES))
     }
 
     /// How many things of `each` bytes fit in the staging area after `fixed` bytes: at least one.

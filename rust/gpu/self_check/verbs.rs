@@ -11,9 +11,9 @@ use crate::core::codec::Quant;
 use crate::core::codec::Wire;
 use crate::core::config::{Config, Layout, Overflow};
 use crate::core::tensor::{DType, Float};
-use crate::core::verb::Verb;
-use crate::cpu::kernels::reference::{self, Array, PerRank, random_ids, routed};
-use crate::gpu::{DeviceArray, DropIn, Exchange, GpuPe, GridChoice, Members, abi};
+use crate::core::verb::{Terms, Verb};
+use crate::cpu::reference::{self, Array, PerRank, random_ids, routed};
+use crate::gpu::{DeviceArray, Exchange, GpuPe, GridChoice, Members, abi};
 
 /// The tokens and top-k of the calls that move rows.
 const NUM_TOKENS: usize = 3;
@@ -51,7 +51,7 @@ pub(super) fn check(bench: &Bench<'_>, depth: Depth) -> Result<()> {
     check_routes(bench, config, &mut rng)?;
 
     let ids = random_ids(&mut rng, &config, NUM_TOKENS, TOP_K);
-    let routing = reference::call(Verb::Route, config, &ids)?;
+    let routing = reference::call(Terms::new(Verb::Route, config), &ids)?;
     for (idx, (float, call)) in calls_that_move_rows(config).into_iter().enumerate() {
         for width in depth.widths(idx) {
             let operands = routed(&routing, |_| call.random_operands(&mut rng, float, width));
@@ -170,45 +170,38 @@ impl Call {
             .collect()
     }
 
-    /// What the CPU gives every rank.
-    fn on_cpu(&self, operands: &PerRank) -> Result<PerRank> {
-        let mut arrived = operands.clone();
-        if self.quant != Quant::None {
-            for rows in arrived.iter_mut().filter_map(|own| own.last_mut()) {
-                *rows = rows.quantised(self.quant)?;
-            }
+    fn terms(&self) -> Terms {
+        Terms {
+            quant: self.quant,
+            ..Terms::new(self.verb, self.config)
         }
-        reference::call(self.verb, self.config, &arrived)
     }
 
     /// Makes this PE's part of the call, and gives the results that it must have.
     fn check(&self, bench: &Bench<'_>, operands: &PerRank) -> Result<Vec<Array>> {
         let (partners, mut trial) = (partners(bench.pe), bench.trial());
         let rank = bench.pe.pe_idx() - partners.start;
-        let (inputs, outputs) = (&operands[rank], self.on_cpu(operands)?.swap_remove(rank));
+        let (inputs, outputs) = (
+            &operands[rank],
+            reference::call(self.terms(), operands)?.swap_remove(rank),
+        );
         let table = Vec::from_iter(partners.map(|pe| pe as i32));
         let members = Members::OnDevice {
             place: trial.operand(bytemuck::bytes_of(&[rank as i32, 0])),
             table: trial.operand(bytemuck::cast_slice(&table)),
         };
-        let drop_in = DropIn {
-            quant: self.quant,
-            num_rows: self.config.capacity,
-            ..DropIn::default()
-        };
         let exchange = Exchange {
-            verb: self.verb,
-            config: self.config,
+            terms: &self.terms(),
             members,
-            max_tokens: None,
             grid: self.grid,
-            drop_in: (self.quant != Quant::None).then_some(&drop_in),
+            num_rows: None,
+            follows: false,
             operands: &placed(inputs, |bytes| trial.operand(bytes)),
             results: &placed(&outputs, |bytes| trial.result(bytes)),
         };
         // SAFETY: the arrays and the table are distinct parts of the trial, which outlives the call.
         trial.run(&self.describe(inputs), |stream| unsafe {
-            exchange.enqueue(bench.pe, stream)
+            exchange.begin(bench.pe, stream)?.finish()
         })?;
         Ok(outputs)
     }

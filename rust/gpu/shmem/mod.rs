@@ -126,7 +126,7 @@ impl Session {
             .as_ref()
             .map(|_| "init on a GPU")
             .map_err(Error::clone);
-        owner.team().gather(outcome, &[])?;
+        owner.team().agree_or_fail(outcome)?;
         let session = session?;
         self_check::on_first_connection(directory, &pes)?;
         let windows = (0..owner.n_pes()).map(|pe| PeerWindow {

@@ -2,6 +2,7 @@
 
 import functools
 import ipaddress
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from moeway._jax import private
 
 #: What a process tells in place of its host if it takes the whole job to be on that one.
 _ALL_HERE = b"all here"
+_telling = threading.Lock()
 
 
 def processes_of(module: Any) -> list[int]:
@@ -45,8 +47,14 @@ def obstacle(processes: Sequence[int]) -> str | None:
     return None
 
 
-@functools.cache
 def _tell(topic: str) -> bytes:
+    """Publishes this process's answer. The store takes a key once, however many threads lower."""
+    with _telling:
+        return _tell_once(topic)
+
+
+@functools.cache
+def _tell_once(topic: str) -> bytes:
     if topic == "host":
         value = _ALL_HERE if _is_loopback(private.coordinator_address()) else _native.host_id()
     else:

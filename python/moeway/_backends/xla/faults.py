@@ -17,7 +17,7 @@ from moeway._backends.device import Device
 #: Takes the fault that the whole mesh agrees on, and gives back its cause if it does not raise.
 Report = Callable[[Device, jax.Array], jax.Array]
 
-#: The causes, in rising priority. `rust/handlers/fault.rs` reads them.
+#: The causes, in rising priority. `rust/core/fault.rs` reads them.
 NO_FAULT, OVERFLOW, BAD_ID = range(3)
 #: What fills `source` and `slots` after a failed `route`.
 FAILED = -2

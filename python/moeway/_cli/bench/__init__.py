@@ -30,7 +30,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     )
     parser.add_argument("cases", nargs="*", metavar="case", help="what to run; all by default")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
-    parser.add_argument("--rounds", type=int, default=9, help="the turns of each contender (9)")
+    parser.add_argument("--rounds", type=int, default=7, help="the turns of each contender (7)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the threads case as SVG")
     args = parser.parse_args(argv)

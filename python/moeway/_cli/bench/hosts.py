@@ -15,8 +15,8 @@ from moeway import _native, shmem
 from moeway._cli import namespaces
 from moeway._cli.bench import workers, workload
 from moeway._cli.bench.report import Row, Table, progress
-from moeway._cli.bench.timing import race
-from moeway._cli.bench.workload import SHAPES, Options, Workload, with_moeway
+from moeway._cli.bench.timing import race, race_layers
+from moeway._cli.bench.workload import LAYERS, SHAPES, Options, Workload, with_moeway
 
 RANKS_PER_HOST = 2
 PUT_BYTES = 64 << 20
@@ -25,7 +25,6 @@ _NOTE = (
     "MB are all that the link carried in one round trip. The minimum is one row per token and\n"
     "remote host, each way. The link is virtual, and sends one set of headers for up to 64 KiB."
 )
-_NUM_COUNTED_TRIPS = 4
 _STREAM_PORT = 6999
 
 
@@ -70,7 +69,7 @@ def measure(name: str, rounds: int) -> Row:
         "moeway": work.forward(with_moeway),
         "xla": work.forward(functools.partial(with_moeway, backend="xla")),
     }
-    times = race(contenders, rounds, line_up)
+    times = race_layers(contenders, rounds, line_up)
     carried = {key: _bytes_of(trip, line_up) for key, trip in contenders.items()}
     minimum = _minimum_bytes(work)
     return {
@@ -83,7 +82,7 @@ def measure(name: str, rounds: int) -> Row:
     }
 
 
-def _bytes_of(trip: Callable[[], Any], line_up: Callable[[], Any]) -> float:
+def _bytes_of(launch: Callable[[], Any], line_up: Callable[[], Any]) -> float:
     def so_far() -> int:
         line_up()
         counters = Path("/sys/class/net/eth0/statistics")
@@ -92,17 +91,17 @@ def _bytes_of(trip: Callable[[], Any], line_up: Callable[[], Any]) -> float:
         return total
 
     start = so_far()
-    for _ in range(_NUM_COUNTED_TRIPS):
-        jax.block_until_ready(trip())
-    return (so_far() - start) / _NUM_COUNTED_TRIPS
+    jax.block_until_ready(launch())
+    return (so_far() - start) / LAYERS
 
 
-def _minimum_bytes(work: Workload) -> int:
+def _minimum_bytes(work: Workload) -> float:
     x, ids, _ = work.operands
     ids = multihost_utils.process_allgather(ids, tiled=True)
     own_host = np.arange(len(ids))[:, None] // (RANKS_PER_HOST * work.shape.num_tokens)
-    crosses = (ids // (work.shape.num_experts // 2) != own_host).any(axis=1)
-    return 2 * int(crosses.sum()) * work.shape.hidden * x.dtype.itemsize
+    of_layers = (ids + np.arange(LAYERS)[:, None, None]) % work.shape.num_experts
+    crosses = (of_layers // (work.shape.num_experts // 2) != own_host).any(axis=2)
+    return 2 * int(crosses.sum()) / LAYERS * work.shape.hidden * x.dtype.itemsize
 
 
 def measure_put(rounds: int) -> Row:

@@ -11,7 +11,7 @@ import jax
 
 from moeway._cli.bench import peers, workers, workload
 from moeway._cli.bench.report import Row, Table, progress
-from moeway._cli.bench.timing import race
+from moeway._cli.bench.timing import copy_limit, race_layers
 from moeway._cli.bench.workload import SHAPES, Options, Workload, with_moeway
 
 NUM_PROCESSES = 2
@@ -46,10 +46,14 @@ def measure(name: str, rounds: int, has_mpi: bool) -> Row:
     }
     if has_mpi:
         contenders["mpi4jax"] = _over_mpi(work)
-    times = race(contenders, rounds, workers.line_up())
-    best_peer = min(time for key, time in times.items() if key != "moeway")
-    columns = {f"{key} ms": time for key, time in times.items()}
-    return {"shape": name, **columns, "speed-up": best_peer / times["moeway"]}
+    # The copy takes all cores, so only one process makes it.
+    copy = copy_limit(work.shape, NUM_PROCESSES) if jax.process_index() == 0 else lambda: None
+    times = race_layers({**contenders, "copy limit": copy}, rounds, workers.line_up())
+    row: Row = {"shape": name, **{f"{key} ms": time for key, time in times.items()}}
+    row["speed-up over Gloo"] = min(times[key] for key in times if "Gloo" in key) / times["moeway"]
+    if has_mpi:
+        row["over mpi4jax"] = times["mpi4jax"] / times["moeway"]
+    return {**row, "moeway / limit": times["moeway"] / times["copy limit"]}
 
 
 def _over_mpi(work: Workload) -> functools.partial[jax.Array]:
@@ -60,7 +64,8 @@ def _over_mpi(work: Workload) -> functools.partial[jax.Array]:
         # MPI has no bfloat16.
         return mpi4jax.alltoall(blocks.view(f"uint{8 * blocks.itemsize}")).view(blocks.dtype)
 
-    program = jax.jit(functools.partial(peers.with_all_to_all, work, all_to_all=all_to_all))
+    layers = work.layers(functools.partial(peers.with_all_to_all, all_to_all=all_to_all))
+    program = jax.jit(functools.partial(layers, work))
     shards = [operand.addressable_data(0) for operand in work.operands]
     workload.check(program(*shards), shards[0], 0.05)
     return functools.partial(program, *shards)

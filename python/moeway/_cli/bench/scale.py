@@ -12,9 +12,11 @@ from moeway._config import Config
 
 RANKS = (16, 64, 256)
 RANKS_PER_HOST = 8
+#: About what a process with one rank sends each other in a call's meeting.
+RECORD_BYTES = 384
 _NOTE = (
     "Calculated for one rank, one round trip and uniform routing. 'rows' and 'tables' (tallies,\n"
-    "tickets, slots and weights) are what it sends to other hosts, and 'direct' what its rows\n"
+    "records, slots and weights) are what it sends to other hosts, and 'direct' what its rows\n"
     "would be with a copy for each rank. 'heap' is the memory that the larger of the two verbs\n"
     "touches, and 'room' what that takes of MOEWAY_HEAP_SIZE. Planning is measured; a growth of 1\n"
     "is linear in the ranks, and less is better."
@@ -50,8 +52,8 @@ def _calculate(shape: Shape, num_ranks: int) -> Row:
     crossing = (num_hosts - 1) * tokens_for_one_of(num_hosts)
     direct = (num_ranks - RANKS_PER_HOST) * tokens_for_one_of(num_ranks)
     tallies = (num_hosts - 1) * 4 * (num_experts + 1 + 2 * num_tokens * top_k)
-    tickets = 3 * (num_ranks - 1) * 4 * _native.TICKET_LEN
-    tables = tallies + tickets + crossing * (2 * 4 + 12 * top_k)
+    records = 3 * (num_ranks - RANKS_PER_HOST) * RECORD_BYTES
+    tables = tallies + records + crossing * (2 * 4 + 12 * top_k)
     # Combine stages a row for each slot. A relay keeps room for every token of its senders.
     heap = num_tokens * top_k + crossing
     return {

@@ -12,7 +12,7 @@ import numpy as np
 import moeway
 from moeway._cli.bench import peers, workers, workload
 from moeway._cli.bench.report import Row, Table, progress
-from moeway._cli.bench.timing import copy_limit, race, two_laps
+from moeway._cli.bench.timing import copy_limit, race_layers
 from moeway._cli.bench.workload import AXIS, SHAPES, Options, Shape, Workload, with_moeway
 
 #: The table that the chart draws.
@@ -68,7 +68,7 @@ def backward(name: str, rounds: int) -> Row:
     """The round trip with the gradients of the tokens and the weights."""
     work = workload.make(SHAPES[name], jax.devices())
     layers = {"moeway": with_moeway, **PEERS}
-    return _beside_peers(race({key: work.both_ways(f) for key, f in layers.items()}, rounds))
+    return _beside_peers(race_layers({key: work.both_ways(f) for key, f in layers.items()}, rounds))
 
 
 def wire(name: str, rounds: int) -> Row:
@@ -78,7 +78,7 @@ def wire(name: str, rounds: int) -> Row:
         f"{wire or 'plain'} ms": work.forward(functools.partial(with_moeway, wire=wire), 0.4)
         for wire in (None, "fp8", "fp4")
     }
-    return race(contenders, rounds)
+    return race_layers(contenders, rounds)
 
 
 def scaling(name: str, rounds: int) -> Row:
@@ -86,7 +86,7 @@ def scaling(name: str, rounds: int) -> Row:
     shape = SHAPES[name]
     usual = workload.make(shape, jax.devices())
     tenfold = workload.make(shape._replace(num_tokens=10 * shape.num_tokens), jax.devices())
-    row = race(
+    row = race_layers(
         {"1x ms": usual.forward(with_moeway), "10x ms": tenfold.forward(with_moeway)}, rounds
     )
     row["10x / 1x"] = row["10x ms"] / row["1x ms"]
@@ -101,18 +101,14 @@ def _forward(work: Workload, rounds: int) -> Row:
     layers = {"moeway": with_moeway, **PEERS}
     contenders = {key: work.forward(layer) for key, layer in layers.items()}
     copy = copy_limit(work.shape, work.num_ranks)
-    first, times = two_laps({**contenders, "copy limit": copy}, rounds)
-    limit = times.pop("copy limit")
-    # A race of their own, since what ran just before decides how dear fresh pages are.
     default = work.forward(functools.partial(with_moeway, capacity=None))
-    capacities = race({"tight": contenders["moeway"], "default": default}, rounds)
+    times = race_layers({**contenders, "copy limit": copy, "default": default}, rounds)
+    limit, at_default = times.pop("copy limit"), times.pop("default")
     return {
         **_beside_peers(times),
         "copy limit ms": limit,
         "moeway / limit": times["moeway"] / limit,
-        "default capacity / tight": capacities["default"] / capacities["tight"],
-        "first lap: speed-up": _beside_peers(first)["speed-up"],
-        "first lap: / limit": first["moeway"] / first["copy limit"],
+        "default capacity / tight": at_default / times["moeway"],
     }
 
 

@@ -19,6 +19,9 @@ import moeway
 AXIS = "ep"
 #: The room that a tight buffer has over an even share of the rows.
 SLACK = 1.25
+#: The round trips of one launch. With one, fresh pages would cost more than the work, whereas a
+#: model pays for them once.
+LAYERS = 8
 
 
 class Shape(NamedTuple):
@@ -68,15 +71,26 @@ class Workload:
             lambda *args: per_rank(self, *args), mesh=self.mesh, in_specs=P(AXIS), out_specs=P(AXIS)
         )
 
+    def layers(self, per_rank: Callable[..., Any]) -> Callable[..., Any]:
+        """`LAYERS` calls of `per_rank` in a row, each with the ids of the last moved on by one."""
+
+        def run(work: Workload, x: jax.Array, ids: jax.Array, weights: jax.Array) -> jax.Array:
+            def layer(x: jax.Array, idx: jax.Array) -> tuple[jax.Array, None]:
+                return per_rank(work, x, (ids + idx) % self.shape.num_experts, weights), None
+
+            return jax.lax.scan(layer, x, jnp.arange(LAYERS))[0]
+
+        return run
+
     def forward(self, per_rank: Callable[..., Any], tolerance: float = 0.05) -> Callable[[], Any]:
-        """A compiled round trip, once it has been seen to give the tokens back."""
-        program = jax.jit(self.sharded(per_rank))
+        """A launch of `LAYERS` round trips, once it has been seen to give the tokens back."""
+        program = jax.jit(self.sharded(self.layers(per_rank)))
         check(program(*self.operands), self.operands[0], tolerance)
         return lambda: program(*self.operands)
 
     def both_ways(self, per_rank: Callable[..., Any]) -> Callable[[], Any]:
         """The same with the gradients of the tokens and the weights, for a cotangent of `x`."""
-        layer = self.sharded(per_rank)
+        layer = self.sharded(self.layers(per_rank))
 
         @jax.jit
         def program(x: jax.Array, ids: jax.Array, weights: jax.Array, cotangent: jax.Array) -> Any:
@@ -97,8 +111,9 @@ def make(shape: Shape, devices: list[jax.Device], ids: np.ndarray | None = None)
         ids = rng.random((num_tokens, shape.num_experts)).argsort()[:, : shape.top_k]
     weights = rng.dirichlet(np.ones(shape.top_k), num_tokens).astype(np.float32)
 
-    owners = ids.reshape(num_ranks, -1) // (shape.num_experts // num_ranks)
-    sent = np.stack([np.bincount(row, minlength=num_ranks) for row in owners])
+    of_layers = (ids.reshape(num_ranks, -1) + np.arange(LAYERS)[:, None, None]) % shape.num_experts
+    owners = of_layers // (shape.num_experts // num_ranks)
+    sent = (owners[..., None] == np.arange(num_ranks)).sum(axis=2)
     capacity = int(shape.num_tokens * shape.top_k * SLACK) + 16
     mesh = Mesh(devices, AXIS)
     sharding = NamedSharding(mesh, P(AXIS))
@@ -107,7 +122,7 @@ def make(shape: Shape, devices: list[jax.Device], ids: np.ndarray | None = None)
         for array in (x, ids.astype(np.int32), weights)
     ]
     pair_capacity = max(capacity // num_ranks + 8, int(sent.max()))
-    return Workload(shape, mesh, operands, max(capacity, int(sent.sum(0).max())), pair_capacity)
+    return Workload(shape, mesh, operands, max(capacity, int(sent.sum(1).max())), pair_capacity)
 
 
 def check(got: jax.Array, want: jax.Array, tolerance: float) -> None:

@@ -1,4 +1,4 @@
-//! Matches the calls that the devices of one process make.
+//! Brings together the calls that the devices of one process make.
 //!
 //! XLA starts independent calls in any order, differently on each device, so calls match by
 //! [`Key`] and not by order. A loop repeats a key, but a device cannot start one iteration's call
@@ -21,7 +21,7 @@ pub struct Key {
 }
 
 /// The devices that have reached one call.
-pub struct Meeting<T> {
+pub struct Party<T> {
     /// The call.
     pub key: Key,
     /// When the first device arrived.
@@ -49,9 +49,9 @@ struct Failure {
     when: Instant,
 }
 
-/// All open meetings.
+/// All open parties.
 pub struct Lobby<T> {
-    meetings: Vec<Meeting<T>>,
+    parties: Vec<Party<T>>,
     failures: Vec<Failure>,
 }
 
@@ -65,17 +65,18 @@ impl<T> Lobby<T> {
     /// A lobby with nobody in it.
     pub const fn new() -> Self {
         Self {
-            meetings: Vec::new(),
+            parties: Vec::new(),
             failures: Vec::new(),
         }
     }
 
-    /// Seats a device in the oldest meeting for `key` that lacks it.
+    /// Seats a device in the oldest party for `key` that lacks it. The mesh has `num_devices`, and
+    /// `num_here` of them are in this process.
     pub fn join(
         &mut self,
         key: Key,
         device_idx: usize,
-        num_devices: usize,
+        (num_devices, num_here): (usize, usize),
         guest: T,
     ) -> Arrival<T> {
         self.failures
@@ -86,23 +87,23 @@ impl<T> Lobby<T> {
             return Arrival::Refused(guest, failure.error.clone());
         }
 
-        let lacks = |m: &Meeting<T>| m.key == key && matches!(m.seats.get(device_idx), Some(None));
-        let idx = self.meetings.iter().position(lacks).unwrap_or_else(|| {
-            self.meetings.push(Meeting {
+        let lacks = |m: &Party<T>| m.key == key && matches!(m.seats.get(device_idx), Some(None));
+        let idx = self.parties.iter().position(lacks).unwrap_or_else(|| {
+            self.parties.push(Party {
                 key,
                 opened: Instant::now(),
                 seats: (0..num_devices).map(|_| None).collect(),
-                num_absent: num_devices,
+                num_absent: num_here,
             });
-            self.meetings.len() - 1
+            self.parties.len() - 1
         });
-        let meeting = &mut self.meetings[idx];
-        meeting.seats[device_idx] = Some(guest);
-        meeting.num_absent -= 1;
-        if meeting.num_absent > 0 {
+        let party = &mut self.parties[idx];
+        party.seats[device_idx] = Some(guest);
+        party.num_absent -= 1;
+        if party.num_absent > 0 {
             return Arrival::Waiting;
         }
-        let seats = self.meetings.remove(idx).seats;
+        let seats = self.parties.remove(idx).seats;
         Arrival::Complete(seats.into_iter().flatten().collect())
     }
 
@@ -115,12 +116,12 @@ impl<T> Lobby<T> {
             error: error.clone(),
             when: Instant::now(),
         });
-        let meetings = self.meetings.extract_if(.., |m| m.key.run_id == run_id);
-        meetings.flat_map(|m| m.seats).flatten().collect()
+        let parties = self.parties.extract_if(.., |m| m.key.run_id == run_id);
+        parties.flat_map(|m| m.seats).flatten().collect()
     }
 
-    /// The meeting that has been open longest.
-    pub fn oldest(&self) -> Option<&Meeting<T>> {
-        self.meetings.first()
+    /// The party that has been open longest.
+    pub fn oldest(&self) -> Option<&Party<T>> {
+        self.parties.first()
     }
 }

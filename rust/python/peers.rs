@@ -1,9 +1,12 @@
-//! What a heap needs from Python: a directory, Ctrl-C, and notice of the exit.
+//! What the peers need from Python: the job, a directory, Ctrl-C, and notice of the exit.
+
+use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::cpu::settle::{self, PythonThreads};
+use crate::cpu::exchange::matcher;
+use crate::cpu::settle::{CENSUS, Census};
 use crate::peers::{Directory, deadline};
 use crate::{Error, Result};
 
@@ -47,12 +50,40 @@ fn end_waits_on_ctrl_c() {
     deadline::end_waits_on_ctrl_c();
 }
 
+/// The module `moeway._jax.census`.
+struct PyCensus(Py<PyAny>);
+
+impl PyCensus {
+    fn ask(&self, question: &'static str) -> bool {
+        in_python(question, |py| {
+            self.0.call_method0(py, question)?.extract(py)
+        })
+        .unwrap_or(false)
+    }
+}
+
+impl Census for PyCensus {
+    fn is_in_callback(&self) -> bool {
+        self.ask("is_in_callback")
+    }
+
+    fn has_other_launches(&self) -> bool {
+        self.ask("has_other_launches")
+    }
+}
+
 #[pyfunction]
-fn set_thread_census(census: Py<PyAny>) {
-    settle::set_census(move || {
-        let answer = in_python("listing threads", |py| census.call0(py)?.extract(py));
-        let (ids, in_callback) = answer.unwrap_or_default();
-        PythonThreads { ids, in_callback }
+fn set_census(census: Py<PyAny>) {
+    CENSUS.get_or_init(|| Box::new(PyCensus(census)));
+}
+
+#[pyfunction]
+fn set_job_describer(describe: Py<PyAny>) {
+    matcher::set_describer(move || {
+        in_python("asking JAX about the job", |py| {
+            let (own, num_processes, directory) = describe.call0(py)?.extract(py)?;
+            Ok((own, num_processes, Arc::new(PyDirectory(directory)) as _))
+        })
     });
 }
 
@@ -63,6 +94,7 @@ fn wind_down(py: Python<'_>) {
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(end_waits_on_ctrl_c, module)?)?;
-    module.add_function(wrap_pyfunction!(set_thread_census, module)?)?;
+    module.add_function(wrap_pyfunction!(set_census, module)?)?;
+    module.add_function(wrap_pyfunction!(set_job_describer, module)?)?;
     module.add_function(wrap_pyfunction!(wind_down, module)?)
 }

@@ -4,14 +4,11 @@ use bytemuck::Pod;
 use fastrand::Rng;
 use half::{bf16, f16};
 
-use super::Participant;
-use super::element::Isa;
-use super::workers::Tasks;
-use crate::core::codec::Quant;
+use super::exchange::{Exchange, Part};
+use crate::Result;
 use crate::core::config::Config;
-use crate::core::tensor::{DType, Float, Shape, Tensor, TensorMut, cast_mut};
-use crate::core::verb::{Verb, float};
-use crate::{Result, with_element};
+use crate::core::tensor::{DType, Float, Shape, Tensor, TensorMut};
+use crate::core::verb::{Terms, Verb};
 
 /// An array on the host, aligned for any dtype.
 #[derive(Clone)]
@@ -66,25 +63,29 @@ impl Array {
 
     /// Its contents, to write.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.shape.num_bytes().unwrap_or_default()]
+        self.tensor_mut().bytes
+    }
+
+    /// The array as an operand.
+    pub fn tensor(&self) -> Tensor<'_> {
+        Tensor {
+            shape: &self.shape,
+            bytes: self.bytes(),
+        }
+    }
+
+    /// The array as a result.
+    pub fn tensor_mut(&mut self) -> TensorMut<'_> {
+        let len = self.bytes().len();
+        TensorMut {
+            shape: &self.shape,
+            bytes: &mut bytemuck::cast_slice_mut(&mut self.words)[..len],
+        }
     }
 
     /// Its elements, which must be of type `T`.
     pub fn values<T: Pod>(&self) -> &[T] {
         bytemuck::cast_slice(self.bytes())
-    }
-
-    /// Its rows, which are not empty, as the drop-in's combine receives them.
-    pub fn quantised(&self, quant: Quant) -> Result<Self> {
-        let (mut arrived, width) = (self.clone(), self.shape.row_len());
-        with_element!(float(&self.shape)?, E => {
-            let mut encoded = vec![0; quant.encoded_bytes::<E>(width)];
-            for row in cast_mut::<E>(arrived.bytes_mut())?.chunks_mut(width) {
-                quant.encode(Isa::detect(), row, &mut encoded);
-                quant.decode(Isa::detect(), &encoded, row);
-            }
-        });
-        Ok(arrived)
     }
 }
 
@@ -114,27 +115,21 @@ pub fn empty_results(verb: Verb, config: &Config, operands: &[Array]) -> Result<
 }
 
 /// Makes a call for every rank of one group.
-pub fn call(verb: Verb, config: Config, operands: &PerRank) -> Result<PerRank> {
-    let results = operands.iter().map(|own| empty_results(verb, &config, own));
+pub fn call(terms: Terms, operands: &PerRank) -> Result<PerRank> {
+    let results = operands
+        .iter()
+        .map(|own| empty_results(terms.verb, &terms.config, own));
     let mut results = results.collect::<Result<PerRank>>()?;
-    let participants = operands.iter().enumerate().map(|(rank, own)| {
-        let tensors = own.iter().map(|array| Tensor {
-            shape: &array.shape,
-            bytes: array.bytes(),
-        });
-        Participant::new(verb, config, config.place(rank), &Vec::from_iter(tensors))
-    });
-    let participants = participants.collect::<Result<Vec<_>>>()?;
-    let offers = participants.iter().map(Participant::offer);
-    let offers = offers.collect::<Result<Vec<_>>>()?;
-    let mut tasks = Tasks::default();
-    for (participant, own) in participants.iter().zip(&mut results) {
-        let tensors = own.iter_mut().map(|Array { shape, words }| TensorMut {
-            bytes: &mut bytemuck::cast_slice_mut(words)[..shape.num_bytes().unwrap_or_default()],
-            shape,
-        });
-        participant.pull(&offers, tensors.collect(), &mut tasks)?;
-    }
-    tasks.run()?;
+    let parts =
+        operands
+            .iter()
+            .zip(&mut results)
+            .enumerate()
+            .map(|(mesh_idx, (operands, results))| Part {
+                mesh_idx,
+                operands: operands.iter().map(Array::tensor).collect(),
+                results: results.iter_mut().map(Array::tensor_mut).collect(),
+            });
+    Exchange::run(terms, parts.collect(), None)?;
     Ok(results)
 }

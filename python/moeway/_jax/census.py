@@ -1,0 +1,27 @@
+"""What the programs of this process are doing. An error asks, to find a safe moment to be raised.
+
+Both functions run on a thread of moeway's.
+"""
+
+import sys
+import threading
+import traceback
+
+import jax
+
+
+def is_in_callback() -> bool:
+    """Whether one of XLA's threads is in a host callback."""
+    # Python makes a dummy for a foreign thread that asks who it is.
+    own = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
+    foreign = (frame for ident, frame in sys._current_frames().items() if ident not in own)
+    roots = ([*traceback.walk_stack(frame)][-1][0] for frame in foreign)
+    return any(root.f_globals.get("__name__", "").startswith("jax.") for root in roots)
+
+
+def has_other_launches() -> bool:
+    """Whether results are pending on more than one set of CPU devices."""
+    pending = [x for x in jax.live_arrays("cpu") if not x.is_deleted() and not x.is_ready()]
+    spread = [x for x in pending if len(x.sharding.device_set) > 1]
+    shards = {id(shard.data) for x in spread for shard in x.addressable_shards}
+    return len({frozenset(x.sharding.device_set) for x in pending if id(x) not in shards}) > 1

@@ -1,0 +1,203 @@
+//! The part of a call that crosses the network.
+//!
+//! Each rank has one *relay* on every other host, and puts one parcel in the heap of that relay's
+//! process: its rows for those of its tokens that have a slot on the host.
+//!
+//! - In route and dispatch, the ranks of that host read the parcel in place.
+//! - In combine and the weight gradient, the rows stay on their host, and the relay [`replies`].
+//!
+//! A relay first makes room for the parcels, and tells their senders where it is. No process waits
+//! before it has done that, and none waits for a reply before it has answered its own senders.
+//! Processes take the expert groups in the same order. So the waits form no cycle.
+
+mod replies;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use super::local::Rank;
+use super::parcel::Parcel;
+use super::shared::{Address, Shared};
+use crate::Result;
+use crate::core::verb::Verb;
+use crate::cpu::kernels::{Offer, Participant};
+use crate::peers::topology::Topology;
+use crate::peers::{CallId, Team, Window};
+
+/// What a message says about the rank that is its subject.
+#[derive(Clone, Copy)]
+enum Topic {
+    /// Its relay has room for its parcel at this offset.
+    Room,
+    /// Its parcel has arrived at this offset of its relay's heap.
+    Parcel,
+    /// Its reply has arrived.
+    Reply,
+}
+
+/// The ranks that read each other's offers, where they are on several hosts. They are numbered
+/// from the first of them.
+struct Crossing<'a> {
+    shared: &'a Shared,
+    team: &'a Team,
+    /// The position in the mesh of the first.
+    first: usize,
+    addresses: &'a [Address],
+    topology: Topology,
+    /// The host of this process.
+    host: usize,
+}
+
+/// Serves `ranks` where they read the offers of other hosts. It adds those to `offers`, or else
+/// writes a rank's results itself. It returns the ranks whose results it has not written.
+pub fn cross<'a, 'b>(
+    shared: &'a Shared,
+    mut ranks: Vec<Rank<'a, 'b>>,
+    offers: &mut [Offer<'a>],
+) -> Result<Vec<Rank<'a, 'b>>> {
+    let mut rest = Vec::new();
+    while let Some(&(participant, _)) = ranks.first() {
+        let readers = participant.readers();
+        let mut group =
+            Vec::from_iter(ranks.extract_if(.., |(other, _)| other.readers() == readers));
+        let (crossing, offers) = (
+            Crossing::new(shared, readers.clone(), participant)?,
+            &mut offers[readers],
+        );
+        match participant.terms.verb {
+            _ if crossing.topology.num_hosts() == 1 => {}
+            Verb::Route | Verb::Dispatch => crossing.spread(&group, offers)?,
+            Verb::Combine | Verb::Dot => crossing.fetch(std::mem::take(&mut group), offers)?,
+        }
+        rest.append(&mut group);
+    }
+    Ok(rest)
+}
+
+impl<'a> Crossing<'a> {
+    fn new(shared: &'a Shared, readers: Range<usize>, own: &Participant<'_>) -> Result<Self> {
+        let (team, first, addresses) = (
+            &*shared.meeting.team,
+            readers.start,
+            &shared.addresses[readers],
+        );
+        let hosts = addresses
+            .iter()
+            .map(|address| Ok(team.heap().card(address.peer)?.host));
+        let topology = Topology::new(hosts.collect::<Result<Vec<_>>>()?);
+        let host = topology.host_of(own.mesh_idx - first);
+        Ok(Self {
+            shared,
+            team,
+            first,
+            addresses,
+            topology,
+            host,
+        })
+    }
+
+    /// Route and dispatch: sends the parcels of `ranks`, and adds those of other hosts to `offers`.
+    fn spread(&self, ranks: &[Rank<'_, '_>], offers: &mut [Offer<'a>]) -> Result<()> {
+        let (own_peer, like) = (
+            self.team.heap().own_idx(),
+            offers[ranks[0].0.mesh_idx - self.first].clone(),
+        );
+        self.make_room(|sender| self.addresses[sender].max_bytes)?;
+        for (participant, _) in ranks {
+            let own = participant.mesh_idx - self.first;
+            // Its own parcel has the rows in the form in which they travel.
+            let arrays = self
+                .shared
+                .open(own_peer, self.addresses[own].offset, &like)?
+                .arrays;
+            for host in self.other_hosts() {
+                let numbers =
+                    &participant.rows_read_by(|rank| self.topology.host_of(rank) == host)?;
+                self.send(
+                    own,
+                    host,
+                    &Parcel {
+                        arrays: arrays.clone(),
+                        numbers,
+                        reply_offset: 0,
+                    },
+                )?;
+            }
+        }
+        let members = self.topology.members(self.host).iter();
+        let peers: BTreeSet<_> = members.map(|&member| self.addresses[member].peer).collect();
+        for sender in self.senders() {
+            let start = self.hear(sender, Topic::Parcel, sender)?;
+            for &peer in &peers {
+                self.team
+                    .tell(peer, self.id(Topic::Parcel, sender), start)?;
+            }
+        }
+        for sender in self.topology.outsiders(self.host) {
+            let relay = self.topology.relay(sender, self.host);
+            let start = self.hear(relay, Topic::Parcel, sender)?;
+            offers[sender] = self
+                .shared
+                .open(self.addresses[relay].peer, start, &like)?
+                .arrays;
+        }
+        Ok(())
+    }
+
+    /// The other hosts, starting with the next so that not all send to the same one at once.
+    fn other_hosts(&self) -> impl Iterator<Item = usize> + use<> {
+        let (host, num_hosts) = (self.host, self.topology.num_hosts());
+        (1..num_hosts).map(move |step| (host + step) % num_hosts)
+    }
+
+    /// The ranks whose relay on this host is in this process.
+    fn senders(&self) -> impl Iterator<Item = usize> {
+        let peer_of_relay = |sender| self.addresses[self.topology.relay(sender, self.host)].peer;
+        let outsiders = self.topology.outsiders(self.host);
+        outsiders.filter(move |&sender| peer_of_relay(sender) == self.team.heap().own_idx())
+    }
+
+    /// Takes `num_bytes(sender)` for the parcel of each of [`Self::senders`], and tells it where.
+    fn make_room(&self, num_bytes: impl Fn(usize) -> usize) -> Result<()> {
+        self.senders().try_for_each(|sender| {
+            self.tell(
+                sender,
+                Topic::Room,
+                sender,
+                self.shared.loan.take(num_bytes(sender))?,
+            )
+        })
+    }
+
+    /// Sends a parcel of the rank `own` to its relay on `host`.
+    fn send(&self, own: usize, host: usize, parcel: &Parcel<'_>) -> Result<()> {
+        let relay = self.topology.relay(own, host);
+        let room = self.hear(relay, Topic::Room, own)?;
+        parcel.put(self.window(relay)?, room)?;
+        self.tell(relay, Topic::Parcel, own, room)
+    }
+
+    /// Tells the process of `rank` a number. It arrives after all that this thread has put there.
+    fn tell(&self, rank: usize, topic: Topic, subject: usize, number: usize) -> Result<()> {
+        self.team
+            .tell(self.addresses[rank].peer, self.id(topic, subject), number)
+    }
+
+    /// Waits for the number that the process of `rank` tells this one.
+    fn hear(&self, rank: usize, topic: Topic, subject: usize) -> Result<usize> {
+        self.team
+            .hear(self.addresses[rank].peer, self.id(topic, subject))
+    }
+
+    fn id(&self, topic: Topic, subject: usize) -> CallId {
+        let step = (topic as u32 + 1) << 16 | (self.first + subject) as u32;
+        CallId {
+            step,
+            ..self.shared.meeting.id
+        }
+    }
+
+    fn window(&self, rank: usize) -> Result<&'a dyn Window> {
+        self.team.heap().window(self.addresses[rank].peer)
+    }
+}

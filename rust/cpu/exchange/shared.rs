@@ -1,0 +1,225 @@
+//! What the processes of a call share.
+//!
+//! Each process copies the rows that other processes read into a [parcel](super::parcel) for each
+//! of its ranks. Its record in the call's meeting says where those are. The processes of its host
+//! read them in place, and then release them.
+
+use std::collections::HashSet;
+
+use super::local::{self, Part};
+use super::parcel::{self, Parcel};
+use crate::core::error::catch_panic;
+use crate::core::verb::{Terms, Verb};
+use crate::cpu::kernels::workers::Tasks;
+use crate::cpu::kernels::{Offer, Participant};
+use crate::peers::{Atomic, Heap, Loan, Meeting, Record, Segment};
+use crate::{Error, Result, ensure};
+
+/// Where the offer of one device of the mesh is.
+#[derive(Clone, Copy)]
+pub struct Address {
+    /// The peer whose heap holds its parcel.
+    pub peer: usize,
+    /// The start of that parcel.
+    pub offset: usize,
+    /// The bytes that a parcel of all its rows takes.
+    pub max_bytes: usize,
+}
+
+/// One process's part in a call that spans several.
+pub struct Shared {
+    pub meeting: Meeting,
+    /// The room that the call takes in this process's heap.
+    pub loan: Loan,
+    /// One for each device of the mesh, once the processes have met.
+    pub addresses: Vec<Address>,
+    /// Each other peer of this host, and the offset of the counter of its loan.
+    lenders: Vec<(usize, usize)>,
+}
+
+impl Shared {
+    /// Writes the parcels of `parts`, and joins the meeting.
+    pub fn offer(terms: &Terms, parts: &[Part<'_>], meeting: Meeting) -> Result<Self> {
+        let (team, heap) = (&meeting.team, meeting.team.heap());
+        let is_neighbour = |&peer: &usize| peer != heap.own_idx() && segment_of(heap, peer).is_ok();
+        let loan = Loan::new(
+            team.clone(),
+            meeting.peers.iter().copied().filter(is_neighbour).collect(),
+        );
+        let words = catch_panic(|| write_parcels(terms, parts, heap.own(), &loan));
+        let record = Record {
+            rank: terms.config.place(parts[0].mesh_idx).to_string(),
+            terms: (words.as_ref().map(|_| describe(terms, parts))).map_err(Error::to_string),
+            words: words.unwrap_or_default(),
+        };
+        meeting.join(&record)?;
+        Ok(Self {
+            meeting,
+            loan,
+            addresses: Vec::new(),
+            lenders: Vec::new(),
+        })
+    }
+
+    /// Waits for the records of the other processes. An error that they show is the same in all.
+    pub fn meet(&mut self, terms: &Terms) -> Result<()> {
+        let outcome = self
+            .meeting
+            .conclude()
+            .and_then(|records| self.read(terms, &records));
+        if outcome.is_err() && self.meeting.team.is_in_step() {
+            // No process goes on to read a parcel, and the next call may need the room.
+            self.loan.readers.clear();
+        }
+        outcome
+    }
+
+    fn read(&mut self, terms: &Terms, records: &[Record]) -> Result<()> {
+        let (mut addresses, mut checksum) = (Vec::new(), 0_u64);
+        for (&peer, record) in self.meeting.peers.iter().zip(records) {
+            let (&[counter, sum], ranks) =
+                record.words.split_first_chunk().unwrap_or((&[0; 2], &[]));
+            checksum = checksum.wrapping_add(sum);
+            if self.loan.readers.contains(&peer) {
+                self.lenders.push((peer, counter as usize));
+            }
+            for words in ranks.as_chunks().0 {
+                let [mesh_idx, offset, max_bytes] = words.map(|word| word as usize);
+                addresses.push((
+                    mesh_idx,
+                    Address {
+                        peer,
+                        offset,
+                        max_bytes,
+                    },
+                ));
+            }
+        }
+        addresses.sort_by_key(|(mesh_idx, _)| *mesh_idx);
+        ensure!(
+            addresses
+                .iter()
+                .map(|(mesh_idx, _)| *mesh_idx)
+                .eq(0..terms.config.num_devices()),
+            "ranks disagree: the processes have put the devices of the mesh in different orders"
+        );
+        ensure!(
+            checksum == 0,
+            "the routings of the ranks do not belong together; use a Routing unchanged, under the \
+             mesh and the spec that made it"
+        );
+        self.addresses = addresses.into_iter().map(|(_, address)| address).collect();
+        Ok(())
+    }
+
+    /// Adds to `offers` those of the other processes of this host that `participants` read.
+    pub fn open_parcels<'a>(
+        &'a self,
+        participants: &[Participant<'_>],
+        offers: &mut [Offer<'a>],
+    ) -> Result<()> {
+        let readers: HashSet<_> = participants.iter().map(Participant::readers).collect();
+        let like = offers[participants[0].mesh_idx].clone();
+        for mesh_idx in readers.into_iter().flatten() {
+            let Address { peer, offset, .. } = self.addresses[mesh_idx];
+            if self.loan.readers.contains(&peer) {
+                offers[mesh_idx] = self.open(peer, offset, &like)?.arrays;
+            }
+        }
+        Ok(())
+    }
+
+    /// A parcel of this call, which a peer of this host has said is at `offset` of its heap.
+    pub fn open(&self, peer: usize, offset: usize, like: &Offer<'_>) -> Result<Parcel<'_>> {
+        // SAFETY: a peer names a parcel only once it is whole, and keeps it until `release`, which
+        // takes `self`.
+        unsafe { Parcel::open(segment_of(self.meeting.team.heap(), peer)?, offset, like) }
+    }
+
+    /// Tells the other processes of this host that this one has finished with their parcels. Of
+    /// the errors that come after the meeting, only an overflow is known to all.
+    pub fn release(self, outcome: Result<()>) -> Result<()> {
+        let team = &self.meeting.team;
+        for &(peer, counter) in &self.lenders {
+            team.heap().window(peer)?.signal(counter, Atomic::Add(1))?;
+        }
+        match outcome {
+            Err(Error::Overflow { .. }) => outcome,
+            _ => team.or_give_up(outcome),
+        }
+    }
+}
+
+/// The memory of a peer of this host.
+fn segment_of(heap: &Heap, peer: usize) -> Result<&Segment> {
+    let segment = heap.window(peer)?.mapped();
+    segment.ok_or_else(|| Error::Internal("a peer of another host is not mapped".into()))
+}
+
+/// Gives the words of the record: the loan's counter, the checksum of the routings, and then the
+/// position in the mesh, the offset and the largest size of each parcel.
+fn write_parcels(
+    terms: &Terms,
+    parts: &[Part<'_>],
+    own: &Segment,
+    loan: &Loan,
+) -> Result<Vec<u64>> {
+    let participants = local::participants(terms, parts)?;
+    let is_here = |mesh_idx| {
+        parts
+            .binary_search_by_key(&mesh_idx, |part| part.mesh_idx)
+            .is_ok()
+    };
+    // The rows of a combine stay on their host, so a process that is alone there copies none.
+    let is_read = !loan.readers.is_empty() || matches!(terms.verb, Verb::Route | Verb::Dispatch);
+    let (mut words, mut parcels) = (Vec::<u64>::new(), Vec::new());
+    for participant in &participants {
+        let mut add = || {
+            if words.is_empty() {
+                words.extend([loan.open()? as u64, 0]);
+            }
+            words[1] = words[1].wrapping_add(participant.checksum()?);
+            let (arrays, first) = (participant.offer()?, participant.group().start);
+            let numbers = participant.rows_read_by(|rank| is_read && !is_here(first + rank))?;
+            // The room is for every row, so that whether a dispatch fits does not depend on the ids.
+            let max_bytes = parcel::num_bytes(&arrays, participant.num_offered()?);
+            let offset = loan.take(max_bytes)?;
+            words.extend([participant.mesh_idx, offset, max_bytes].map(|word| word as u64));
+            // SAFETY: the block has just been taken, and no record names it yet.
+            parcels.push((arrays, numbers, unsafe {
+                own.bytes_mut(offset, max_bytes)
+            }?));
+            Ok(())
+        };
+        add().map_err(|error: Error| error.on(terms.config.place(participant.mesh_idx)))?;
+    }
+    let mut tasks = Tasks::default();
+    for (arrays, numbers, room) in &mut parcels {
+        let parcel = Parcel {
+            arrays: std::mem::take(arrays),
+            numbers,
+            reply_offset: 0,
+        };
+        parcel.write(room, &mut tasks);
+    }
+    tasks.run().map(|()| words)
+}
+
+/// The call in words, which must be the same in every process.
+fn describe(terms: &Terms, parts: &[Part<'_>]) -> String {
+    if !terms.label.is_empty() {
+        return terms.label.clone();
+    }
+    // The shape of `source` follows from the config.
+    let operands = parts[0]
+        .operands
+        .iter()
+        .skip(usize::from(terms.verb != Verb::Route));
+    let shapes = Vec::from_iter(operands.map(|operand| operand.shape.to_string()));
+    format!(
+        "has {} of ({}) with {:?}",
+        terms.verb.name(),
+        shapes.join(", "),
+        terms.config
+    )
+}

@@ -1,0 +1,303 @@
+//! The custom calls that XLA makes on the CPU.
+//!
+//! A handler never waits on XLA's thread for a peer to come, because beside an independent
+//! collective that deadlocks. So each device leaves its call in the lobby and returns, and the last
+//! one hands the call to a thread of moeway's unless the other processes are there already.
+
+use std::sync::Once;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::exchange::matcher::{self, Failure, Matcher, Site};
+use super::exchange::{Exchange, Part};
+use super::kernels::grouped::grouped_matmul;
+use super::lobby::{Arrival, Key, Lobby, Party};
+use super::settle;
+use crate::core::config::{Config, Place};
+use crate::core::error::catch_panic;
+use crate::core::fault;
+use crate::core::tensor::{cast, cast_mut};
+use crate::core::verb::{Terms, Verb};
+use crate::ffi::{Call, Deferred, Memory, Target, next_site};
+use crate::peers::Meeting;
+use crate::{Error, Result, ensure, settings, target, threads, verb_targets};
+
+/// How long XLA's thread looks out for the other processes. It is about what two hand-overs to
+/// another thread would cost.
+const PATIENCE: Duration = Duration::from_micros(200);
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+/// A launch that stalls this soon after another's timeout was queued behind that one.
+const AFTER_A_TIMEOUT: Duration = Duration::from_secs(2);
+
+static LOBBY: Mutex<Lobby<Guest>> = Mutex::new(Lobby::new());
+static MATCHER: Mutex<Matcher> = Mutex::new(Matcher::new());
+
+/// The targets for the CPU platform.
+pub fn targets() -> Vec<Target> {
+    let others = [
+        target!("moeway_check", Memory::Host, Verb::Route.name(), check),
+        target!(
+            "moeway_grouped_matmul",
+            Memory::Host,
+            "moeway.grouped_matmul",
+            |mut call| {
+                let (operands, mut results) = call.tensors()?;
+                grouped_matmul(&operands, &mut results)
+            }
+        ),
+    ];
+    [
+        &verb_targets!("moeway_", Memory::Host, |verb, call| execute(verb, call, 1))[..],
+        &others,
+    ]
+    .concat()
+}
+
+/// The config of a call, and the position in the mesh that its first operand gives.
+fn identify(call: &mut Call<'_>) -> Result<(Config, usize)> {
+    let config = Config::unpack(call.int32s("config")?)?;
+    let operands = call.tensors()?.0;
+    ensure!(!operands.is_empty(), "the call has no operands");
+    Ok((config, config.device_idx(cast(operands[0].bytes)?)?))
+}
+
+/// Takes `place` and the fault that the XLA back end has found. It gives a zero, or raises.
+fn check(mut call: Call<'_>) -> Result<()> {
+    let (config, _) = identify(&mut call)?;
+    let (operands, mut results) = call.tensors()?;
+    ensure!(
+        operands.len() == 2 && results.len() == 1,
+        "the check takes two operands and gives one result"
+    );
+    cast_mut::<i32>(results[0].bytes)?.fill(0);
+    if let Err(error) = fault::raise_packed(&config, cast(operands[1].bytes)?) {
+        let call = call.defer()?;
+        threads::spawn(move || {
+            settle::wait_until_idle(&[std::process::id()]);
+            call.complete(Err(error));
+        });
+    }
+    Ok(())
+}
+
+/// One device's call.
+struct Guest {
+    call: Deferred,
+    verb: Verb,
+    config: Config,
+    mesh_idx: usize,
+    /// The position of the first operand that the verb itself takes.
+    first_operand: usize,
+    spans_processes: bool,
+}
+
+/// Serves a verb whose own operands start at position `first_operand`.
+pub(super) fn execute(verb: Verb, mut call: Call<'_>, first_operand: usize) -> Result<()> {
+    static WATCHDOG: Once = Once::new();
+    WATCHDOG.call_once(|| threads::spawn(watch));
+
+    let ((config, mesh_idx), launch) = (identify(&mut call)?, call.launch()?);
+    let site = call
+        .int32s("site")
+        .ok()
+        .map(|words| Site::read(words, matcher::team()?))
+        .transpose()?;
+    let key = Key {
+        site: launch.site(),
+        run_id: launch.run_id(),
+    };
+    let (num_devices, spans_processes) = (config.num_devices(), site.is_some());
+    let counts = (
+        num_devices,
+        site.as_ref().map_or(num_devices, |site| site.num_here),
+    );
+    let guest = Guest {
+        call: call.defer()?,
+        verb,
+        config,
+        mesh_idx,
+        first_operand,
+        spans_processes,
+    };
+    let arrival = LOBBY.lock().join(key, mesh_idx, counts, guest);
+    match arrival {
+        Arrival::Waiting => {}
+        Arrival::Refused(guest, error) => guest.call.complete_here(Err(error)),
+        Arrival::Complete(guests) => {
+            let own = guests.partition_point(|guest| guest.mesh_idx < mesh_idx);
+            match site
+                .map(|site| MATCHER.lock().next(site, launch))
+                .transpose()
+            {
+                Ok(peers) => Work {
+                    guests,
+                    own,
+                    run_id: key.run_id,
+                    peers,
+                }
+                .start(),
+                Err(error) => fail(key.run_id, error, guests),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A call that all devices of this process have come to.
+struct Work {
+    guests: Vec<Guest>,
+    /// The position among them of the device whose thread this began on.
+    own: usize,
+    run_id: i64,
+    peers: Option<(Meeting, Failure)>,
+}
+
+impl Work {
+    fn start(self) {
+        // Connecting waits for the first call of each other process.
+        match self
+            .peers
+            .as_ref()
+            .is_none_or(|(meeting, _)| meeting.is_connected())
+        {
+            true => self.begin(),
+            false => threads::spawn(|| self.begin()),
+        }
+    }
+
+    fn begin(mut self) {
+        let meeting = self.peers.as_ref().map(|(meeting, _)| meeting.clone());
+        let terms = Terms::new(self.guests[0].verb, self.guests[0].config);
+        let begun = self.step(|parts| {
+            meeting.as_ref().map_or(Ok(()), Meeting::prepare)?;
+            Exchange::begin(terms, &parts, meeting)
+        });
+        let (exchange, start) = match begun {
+            Ok(exchange) => (exchange, Instant::now()),
+            Err(error) => return self.fail(error),
+        };
+        while !exchange.is_ready() {
+            if start.elapsed() > PATIENCE {
+                return threads::spawn(|| self.finish(exchange));
+            }
+            thread::yield_now();
+        }
+        self.finish(exchange);
+    }
+
+    fn finish(mut self, exchange: Exchange) {
+        if let Err(error) = self.step(|parts| exchange.finish(parts)) {
+            return self.fail(error);
+        }
+        // Completing a call runs the rest of its device's program, so each needs a thread. On XLA's
+        // own thread it runs nothing, since XLA has yet to see that device's future.
+        let own = self.guests.swap_remove(self.own);
+        self.guests
+            .into_iter()
+            .for_each(|guest| guest.call.complete(Ok(())));
+        own.call.complete_here(Ok(()));
+    }
+
+    /// Runs `step` on the buffers of all devices. The other processes cannot know of a panic.
+    fn step<T>(&mut self, step: impl FnOnce(Vec<Part<'_>>) -> Result<T>) -> Result<T> {
+        let parts = self.guests.iter_mut().map(|guest| {
+            let (operands, results) = guest.call.tensors()?;
+            let operands = operands.into_iter().skip(guest.first_operand).collect();
+            Ok(Part {
+                mesh_idx: guest.mesh_idx,
+                operands,
+                results,
+            })
+        });
+        let outcome = parts
+            .collect::<Result<_>>()
+            .and_then(|parts| catch_panic(|| Ok(step(parts))));
+        match &self.peers {
+            Some((meeting, _)) => meeting.team.or_give_up(outcome)?,
+            None => outcome?,
+        }
+    }
+
+    /// Raises `error` on every device, once that is safe.
+    fn fail(self, error: Error) {
+        let Guest {
+            verb,
+            config,
+            mesh_idx,
+            ..
+        } = self.guests[0];
+        threads::spawn(move || {
+            let error = match &self.peers {
+                None => {
+                    settle::wait_until_idle(&[std::process::id()]);
+                    error
+                }
+                // Of several calls that fail in one launch, the first speaks for all.
+                Some((meeting, failure)) if meeting.team.is_in_step() => {
+                    let settle = || {
+                        settle::wait_and_close(meeting);
+                        error.during(verb.name())
+                    };
+                    failure.get_or_init(settle).clone()
+                }
+                Some(_) => error.on(config.place(mesh_idx)),
+            };
+            fail(self.run_id, error.during(verb.name()), self.guests);
+        });
+    }
+}
+
+/// Fails `guests`, and every other call of their launch that is in the lobby or comes to it.
+fn fail(run_id: i64, error: Error, guests: Vec<Guest>) {
+    let others = LOBBY.lock().fail(run_id, next_site(), &error);
+    for guest in guests.into_iter().chain(others) {
+        guest.call.complete(Err(error.clone()));
+    }
+}
+
+/// Fails each launch for which a device of this process has not come by the timeout.
+fn watch() {
+    let mut last_timeout = None::<Instant>;
+    loop {
+        thread::sleep(WATCH_INTERVAL);
+        // JAX stalls one queued launch after another, and the program need wait only for the first.
+        let follows = last_timeout.is_some_and(|last| last.elapsed() < AFTER_A_TIMEOUT);
+        let limit = match follows && settle::is_idle() {
+            true => WATCH_INTERVAL,
+            false => settings::timeout(),
+        };
+        let overdue = LOBBY
+            .lock()
+            .oldest()
+            .filter(|party| party.opened.elapsed() > limit)
+            .and_then(timeout_of);
+        if let Some((run_id, error)) = overdue {
+            last_timeout = Some(Instant::now());
+            fail(run_id, error, Vec::new());
+        }
+    }
+}
+
+fn timeout_of(party: &Party<Guest>) -> Option<(i64, Error)> {
+    let guest = party.seats.iter().flatten().next()?;
+    let empty = (0..party.seats.len()).filter(|&idx| party.seats[idx].is_none());
+    let absent = match guest.spans_processes {
+        true => "another device of this process".to_owned(),
+        false => Place::list(empty.map(|idx| guest.config.place(idx))),
+    };
+    let awaited = format!(
+        "{absent} (JAX 0.9.1 can stall once 32 launches are queued: wait for a result now and \
+         then, or set PJRT_NPROC to over twice the devices)"
+    );
+    let error = Error::Timeout {
+        awaited,
+        timeout: settings::timeout(),
+    }
+    .during(guest.verb.name());
+    if guest.spans_processes {
+        let _ = matcher::team().and_then(|team| team.or_give_up::<()>(Err(error.clone())));
+    }
+    Some((party.key.run_id, error))
+}

@@ -1,0 +1,299 @@
+//! `moeway.mori` on the CPU. Each verb is a collective call of the rank's [`Pe`].
+
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::history::{History, Position, REMEDY, Route};
+use super::{COMBINE, Config, DISPATCH, Options, SOURCE};
+use crate::core::codec::Quant;
+use crate::core::error::catch_panic;
+use crate::core::plan::{NOWHERE, Slot};
+use crate::core::tensor::{DType, Tensor, TensorMut, cast, cast_mut};
+use crate::core::verb::{Terms, Verb};
+use crate::cpu::exchange::{Exchange, Part};
+use crate::cpu::reference::Array;
+use crate::ffi::{Call, Memory, Target};
+use crate::peers::Meeting;
+use crate::peers::topology::Topology;
+use crate::shmem::Pe;
+use crate::{Error, Result, ensure, target, threads};
+
+/// The targets for the CPU platform.
+pub fn targets() -> Vec<Target> {
+    vec![
+        target!("moeway_mori_dispatch", Memory::Host, DISPATCH, |call| {
+            let rank = Rank::of(&call)?;
+            rank.options.check_dispatch(call.buffers())?;
+            rank.defer(call, DISPATCH, Rank::dispatch)
+        }),
+        target!("moeway_mori_combine", Memory::Host, COMBINE, |call| {
+            let rank = Rank::of(&call)?;
+            rank.options.check_combine(call.buffers())?;
+            rank.defer(call, COMBINE, Rank::combine)
+        }),
+        // It waits for nobody, so it runs on XLA's thread.
+        target!("moeway_mori_source", Memory::Host, SOURCE, |mut call| {
+            let rank = Rank::of(&call)?;
+            rank.options.check_source(call.buffers())?;
+            rank.serve(call.tensors()?, SOURCE, Rank::source)
+        }),
+    ]
+}
+
+/// What the calls of one PE share.
+#[derive(Default)]
+struct State {
+    /// Whether a dispatch or a combine is under way.
+    is_busy: AtomicBool,
+    history: Mutex<History>,
+}
+
+/// One rank in one call.
+struct Rank {
+    pe: Arc<Pe>,
+    state: Arc<State>,
+    options: Options,
+    run_id: i64,
+}
+
+/// Takes the operands and the results but for the tokens, and gives the [`Position::mark`] to pass on.
+type Step = fn(&Rank, &[Tensor<'_>], Vec<TensorMut<'_>>, Position) -> Result<i32>;
+
+impl Rank {
+    /// Finds the PE of this process that the call's config names.
+    fn of(call: &Call<'_>) -> Result<Self> {
+        static STATES: Mutex<Vec<(Weak<Pe>, Arc<State>)>> = Mutex::new(Vec::new());
+        let (options, mut pes) = (Options::read(call)?, Pe::live());
+        let Config {
+            rank, world_size, ..
+        } = options.config;
+        pes.retain(|pe| (pe.my_pe(), pe.n_pes()) == (rank, world_size));
+        ensure!(
+            pes.len() == 1,
+            "the config says rank {rank} of {world_size}, but this process has {} such ranks; \
+             call mori.jax.shmem_init_attr({rank}, {world_size}) once",
+            pes.len()
+        );
+        let (pe, mut states) = (pes.remove(0), STATES.lock());
+        states.retain(|(owner, _)| owner.strong_count() > 0);
+        let found = states
+            .iter()
+            .position(|(owner, _)| owner.as_ptr() == Arc::as_ptr(&pe));
+        let idx = found.unwrap_or_else(|| {
+            states.push((Arc::downgrade(&pe), Arc::default()));
+            states.len() - 1
+        });
+        Ok(Self {
+            pe,
+            state: states[idx].1.clone(),
+            options,
+            run_id: call.run_id()?,
+        })
+    }
+
+    /// Runs `step` on a thread of its own.
+    fn defer(self, call: Call<'_>, name: &'static str, step: Step) -> Result<()> {
+        if self.state.is_busy.swap(true, SeqCst) {
+            // Another rank may start the two in the other order, and be given the wrong rows.
+            let problem = format!("two calls of one rank ran at the same time; {REMEDY}");
+            let outcome = self.pe.team().or_give_up(Err(Error::Invalid(problem)));
+            return outcome.map_err(|error| self.pe.explain(name, error));
+        }
+        let mut call = call.defer()?;
+        threads::spawn(move || {
+            let outcome = catch_panic(|| self.serve(call.tensors()?, name, step));
+            self.state.is_busy.store(false, SeqCst);
+            // The rest of the program runs on this thread, and must not keep the heap alive.
+            drop(self);
+            call.complete_here(outcome);
+        });
+        Ok(())
+    }
+
+    /// Runs `step` on buffers whose shapes have been checked.
+    fn serve(
+        &self,
+        (operands, mut results): (Vec<Tensor<'_>>, Vec<TensorMut<'_>>),
+        name: &'static str,
+        step: Step,
+    ) -> Result<()> {
+        ensure!(operands.len() > 1, "the call has no operand but its token");
+        let (mark, given) = (
+            cast::<i32>(operands[0].bytes)?.first().copied(),
+            results.remove(results.len() - 1),
+        );
+        let outcome = step(
+            self,
+            &operands[1..],
+            results,
+            Position {
+                run_id: self.run_id,
+                mark,
+            },
+        );
+        cast_mut(given.bytes)?.fill(outcome.map_err(|error| self.pe.explain(name, error))?);
+        Ok(())
+    }
+
+    /// Makes one call of a verb, and gives its number.
+    fn run(
+        &self,
+        terms: Terms,
+        operands: Vec<Tensor<'_>>,
+        results: Vec<TensorMut<'_>>,
+    ) -> Result<u64> {
+        let (team, mesh_idx) = (self.pe.team(), self.pe.my_pe());
+        let parts = vec![Part {
+            mesh_idx,
+            operands,
+            results,
+        }];
+        team.in_turn(|id| {
+            Exchange::run(terms, parts, Some(Meeting::of_all(team, id))).map(|()| id.launch)
+        })
+    }
+
+    fn dispatch(
+        &self,
+        inputs: &[Tensor<'_>],
+        mut outputs: Vec<TensorMut<'_>>,
+        at: Position,
+    ) -> Result<i32> {
+        let (Options { config, op, .. }, count) = (self.options, outputs.remove(4));
+        let record = |route| self.state.history.lock().record(op, config, at, route);
+        let route = self
+            .route_and_dispatch(inputs, outputs)
+            .inspect_err(|_| _ = record(None))?;
+        cast_mut(count.bytes)?.fill(route.count);
+        Ok(record(Some(route)))
+    }
+
+    fn route_and_dispatch(
+        &self,
+        inputs: &[Tensor<'_>],
+        outputs: Vec<TensorMut<'_>>,
+    ) -> Result<Route> {
+        let (config, ids) = (self.options.config, inputs[1]);
+        let [rows, weights, scales] = [0, 2, 3].map(|idx| inputs[idx].shape.with_rows(1));
+        let call = format!("dispatch of rows {rows}, weights {weights} and scales {scales}");
+        let terms = config.terms(Verb::Route, &call);
+        let shapes = Verb::Route.result_shapes(&terms.config, &[ids.shape])?.1;
+        let mut tables = Vec::from_iter(shapes.into_iter().map(Array::zeros));
+        let routed = self.run(
+            terms,
+            vec![ids],
+            tables.iter_mut().map(Array::tensor_mut).collect(),
+        );
+        let number = routed.map_err(|error| match error {
+            Error::Overflow { place, demand, .. } => config.overflow(place.rank, demand),
+            _ => error,
+        })?;
+        let operands = [&[tables[3].tensor(), tables[5].tensor()], inputs].concat();
+        self.run(config.terms(Verb::Dispatch, &call), operands, outputs)?;
+        let slots = self.for_combine(cast(tables[5].bytes())?)?;
+        Ok(Route {
+            number,
+            count: tables[1].values()[0],
+            source: tables.swap_remove(3),
+            slots,
+        })
+    }
+
+    /// Combine gives a sum for every token that the rank might have had. It adds a token's rows on
+    /// the rank's own host first, and then the sum of each other host in turn.
+    fn for_combine(&self, slots: &[Slot]) -> Result<Array> {
+        let (
+            Config {
+                rank,
+                world_size,
+                max_tokens,
+                top_k,
+                ..
+            },
+            heap,
+        ) = (self.options.config, self.pe.team().heap());
+        let hosts = (0..world_size).map(|peer| Ok(heap.card(peer)?.host));
+        let (topology, mut slots) = (
+            Topology::new(hosts.collect::<Result<Vec<_>>>()?),
+            slots.to_vec(),
+        );
+        let other_host = |&slot: &Slot| {
+            topology
+                .host_of_slot(slot)
+                .filter(|&host| host != topology.host_of(rank))
+        };
+        slots
+            .chunks_mut(top_k)
+            .for_each(|slots| slots.sort_by_key(other_host));
+        slots.resize(max_tokens * top_k, NOWHERE);
+        Ok(Array::of(DType::I32, &[max_tokens, top_k, 2], &slots))
+    }
+
+    fn combine(
+        &self,
+        inputs: &[Tensor<'_>],
+        outputs: Vec<TensorMut<'_>>,
+        at: Position,
+    ) -> Result<i32> {
+        let Options { config, op, .. } = self.options;
+        let route = self.state.history.lock().recall(op, &config, at, true);
+        // The other ranks are waiting in the call, and get the error too.
+        let route = route.or_else(|error| {
+            self.pe
+                .team()
+                .agree_or_fail(Err(error.clone()))
+                .and(Err(error))
+        })?;
+        let [rows, weights] = [0, 1].map(|idx| inputs[idx].shape.with_rows(1));
+        let call = format!(
+            "combine of rows {rows} and weights {weights}, to undo call {}",
+            route.number
+        );
+        let mut terms = config.terms(Verb::Combine, &call);
+        for (&input, output) in inputs
+            .iter()
+            .zip(outputs)
+            .filter(|(input, _)| input.shape.row_len() > 0)
+        {
+            // The verb reads only the rows in use, and checks that the operand has those.
+            let rows = Tensor {
+                shape: &input.shape.with_rows(config.capacity()),
+                ..input
+            };
+            self.run(
+                terms.clone(),
+                vec![route.source.tensor(), route.slots.tensor(), rows],
+                vec![output],
+            )?;
+            // The weights travel as they are.
+            terms.quant = Quant::None;
+        }
+        Ok(at.mark.unwrap_or(0))
+    }
+
+    fn source(
+        &self,
+        inputs: &[Tensor<'_>],
+        mut outputs: Vec<TensorMut<'_>>,
+        at: Position,
+    ) -> Result<i32> {
+        let Options { config, op, .. } = self.options;
+        let route = self.state.history.lock().recall(op, &config, at, false)?;
+        let (given, count) = (cast::<i32>(inputs[0].bytes)?, route.count);
+        ensure!(
+            given == [count],
+            "it was given the count {given:?}, but the op's latest dispatch received {count} rows"
+        );
+        let (max_tokens, world_size) = (config.max_tokens as i32, config.world_size as i32);
+        for (position, &source) in cast_mut(outputs[0].bytes)?
+            .iter_mut()
+            .zip(route.source.values::<i32>())
+        {
+            // For padding, which is -1, this gives -1.
+            *position = (source.max(0) / max_tokens) * (world_size - 1) * max_tokens + source;
+        }
+        Ok(at.mark.unwrap_or(0))
+    }
+}
