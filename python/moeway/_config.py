@@ -1,13 +1,16 @@
 """The static side of an exchange."""
 
 import dataclasses
-from typing import Literal
+from typing import Literal, get_args
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from moeway import _native
+
 Verb = Literal["route", "dispatch", "combine", "dot"]
+# The order of these options is that of their codes in a packed config.
 Layout = Literal["expert", "rank"]
 OnOverflow = Literal["error", "drop"]
 Backend = Literal["auto", "native", "xla"]
@@ -36,6 +39,14 @@ class Config:
     def num_local_buckets(self) -> int:
         """The runs of rows in a rank's buffer: one per local expert, or one in the rank layout."""
         return self.num_experts // self.num_ranks if self.layout == "expert" else 1
+
+    def pack(self, num_groups: int) -> list[int]:
+        """The attribute of a custom call in a mesh of `num_groups` expert groups."""
+        sizes = self.num_ranks, num_groups, self.num_experts, self.capacity, self.alignment
+        layout = get_args(Layout).index(self.layout)
+        on_overflow = get_args(OnOverflow).index(self.on_overflow)
+        wire = (None, *get_args(Wire)).index(self.wire)
+        return _native.pack_config([*sizes, layout, on_overflow, int(self.weighted), wire])
 
 
 def accumulator(dtype: DTypeLike) -> np.dtype:

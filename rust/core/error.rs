@@ -124,6 +124,12 @@ pub enum Error {
     /// The GPUs cannot serve, for a reason that the message gives with its remedy.
     #[error("{0}")]
     Rocm(String),
+    /// The GPU with this PE number cannot address the memory of the first.
+    #[error(
+        "GPUs 0 and {0} are on different hosts, or in different containers, and moeway's \
+         kernels serve the GPUs of one"
+    )]
+    SeveralHosts(usize),
     /// The network cannot serve, for a reason that the message gives with its remedy.
     #[error("{0}")]
     Network(String),

@@ -13,14 +13,14 @@ use parking_lot::Mutex;
 use super::exchange::matcher::{self, Failure, Matcher, Site};
 use super::exchange::{Exchange, Part};
 use super::kernels::grouped::grouped_matmul;
-use super::lobby::{Arrival, Key, Lobby, Party};
+use super::lobby::{Arrival, Lobby, Party};
 use super::settle;
 use crate::core::config::{Config, Place};
 use crate::core::error::catch_panic;
 use crate::core::fault;
 use crate::core::tensor::{cast, cast_mut};
 use crate::core::verb::{Terms, Verb};
-use crate::ffi::{Call, Deferred, Memory, Target, next_site};
+use crate::ffi::{Call, Deferred, Launch, Memory, Target};
 use crate::peers::Meeting;
 use crate::{Error, Result, ensure, settings, target, threads, verb_targets};
 
@@ -72,14 +72,13 @@ fn check(mut call: Call<'_>) -> Result<()> {
         "the check takes two operands and gives one result"
     );
     cast_mut::<i32>(results[0].bytes)?.fill(0);
-    if let Err(error) = fault::raise_packed(&config, cast(operands[1].bytes)?) {
-        let call = call.defer()?;
-        threads::spawn(move || {
+    match fault::raise_packed(&config, cast(operands[1].bytes)?) {
+        Ok(()) => Ok(()),
+        Err(error) => call.run_later(|_| {
             settle::wait_until_idle(&[std::process::id()]);
-            call.complete(Err(error));
-        });
+            Err(error)
+        }),
     }
-    Ok(())
 }
 
 /// One device's call.
@@ -104,10 +103,6 @@ pub(super) fn execute(verb: Verb, mut call: Call<'_>, first_operand: usize) -> R
         .ok()
         .map(|words| Site::read(words, matcher::team()?))
         .transpose()?;
-    let key = Key {
-        site: launch.site(),
-        run_id: launch.run_id(),
-    };
     let (num_devices, spans_processes) = (config.num_devices(), site.is_some());
     let counts = (
         num_devices,
@@ -121,7 +116,7 @@ pub(super) fn execute(verb: Verb, mut call: Call<'_>, first_operand: usize) -> R
         first_operand,
         spans_processes,
     };
-    let arrival = LOBBY.lock().join(key, mesh_idx, counts, guest);
+    let arrival = LOBBY.lock().join(launch, mesh_idx, counts, guest);
     match arrival {
         Arrival::Waiting => {}
         Arrival::Refused(guest, error) => guest.call.complete_here(Err(error)),
@@ -134,11 +129,11 @@ pub(super) fn execute(verb: Verb, mut call: Call<'_>, first_operand: usize) -> R
                 Ok(peers) => Work {
                     guests,
                     own,
-                    run_id: key.run_id,
+                    launch,
                     peers,
                 }
                 .start(),
-                Err(error) => fail(key.run_id, error, guests),
+                Err(error) => fail(launch, error, guests),
             }
         }
     }
@@ -150,7 +145,7 @@ struct Work {
     guests: Vec<Guest>,
     /// The position among them of the device whose thread this began on.
     own: usize,
-    run_id: i64,
+    launch: Launch,
     peers: Option<(Meeting, Failure)>,
 }
 
@@ -244,14 +239,14 @@ impl Work {
                 }
                 Some(_) => error.on(config.place(mesh_idx)),
             };
-            fail(self.run_id, error.during(verb.name()), self.guests);
+            fail(self.launch, error.during(verb.name()), self.guests);
         });
     }
 }
 
 /// Fails `guests`, and every other call of their launch that is in the lobby or comes to it.
-fn fail(run_id: i64, error: Error, guests: Vec<Guest>) {
-    let others = LOBBY.lock().fail(run_id, next_site(), &error);
+fn fail(launch: Launch, error: Error, guests: Vec<Guest>) {
+    let others = LOBBY.lock().fail(launch, &error);
     for guest in guests.into_iter().chain(others) {
         guest.call.complete(Err(error.clone()));
     }
@@ -273,14 +268,14 @@ fn watch() {
             .oldest()
             .filter(|party| party.opened.elapsed() > limit)
             .and_then(timeout_of);
-        if let Some((run_id, error)) = overdue {
+        if let Some((launch, error)) = overdue {
             last_timeout = Some(Instant::now());
-            fail(run_id, error, Vec::new());
+            fail(launch, error, Vec::new());
         }
     }
 }
 
-fn timeout_of(party: &Party<Guest>) -> Option<(i64, Error)> {
+fn timeout_of(party: &Party<Guest>) -> Option<(Launch, Error)> {
     let guest = party.seats.iter().flatten().next()?;
     let empty = (0..party.seats.len()).filter(|&idx| party.seats[idx].is_none());
     let absent = match guest.spans_processes {
@@ -299,5 +294,5 @@ fn timeout_of(party: &Party<Guest>) -> Option<(i64, Error)> {
     if guest.spans_processes {
         let _ = matcher::team().and_then(|team| team.or_give_up::<()>(Err(error.clone())));
     }
-    Some((party.key.run_id, error))
+    Some((party.launch, error))
 }

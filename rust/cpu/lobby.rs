@@ -1,29 +1,21 @@
 //! Brings together the calls that the devices of one process make.
 //!
 //! XLA starts independent calls in any order, differently on each device, so calls match by
-//! [`Key`] and not by order. A loop repeats a key, but a device cannot start one iteration's call
-//! before the last one's has completed.
+//! their launch and site, and not by order. A loop repeats both, but a device cannot start
+//! one iteration's call before the last one's has completed.
 
 use std::time::{Duration, Instant};
 
 use crate::Error;
+use crate::ffi::Launch;
 
 /// How long after a failure its launch may still be making calls.
 const FAILURE_LIFETIME: Duration = Duration::from_secs(60);
 
-/// Identifies a call on all devices of the process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Key {
-    /// The custom call within its executable.
-    pub site: u64,
-    /// The launch.
-    pub run_id: i64,
-}
-
 /// The devices that have reached one call.
 pub struct Party<T> {
-    /// The call.
-    pub key: Key,
+    /// The call, as the first device made it.
+    pub launch: Launch,
     /// When the first device arrived.
     pub opened: Instant,
     /// What each device of the mesh brought, if it has arrived.
@@ -41,18 +33,11 @@ pub enum Arrival<T> {
     Refused(T, Error),
 }
 
-struct Failure {
-    run_id: i64,
-    /// A program compiled after the failure may be given the same run id.
-    site_bound: u64,
-    error: Error,
-    when: Instant,
-}
-
 /// All open parties.
 pub struct Lobby<T> {
     parties: Vec<Party<T>>,
-    failures: Vec<Failure>,
+    /// The launches that have failed, with why and when.
+    failures: Vec<(Launch, Error, Instant)>,
 }
 
 impl<T> Default for Lobby<T> {
@@ -70,27 +55,29 @@ impl<T> Lobby<T> {
         }
     }
 
-    /// Seats a device in the oldest party for `key` that lacks it. The mesh has `num_devices`, and
+    /// Seats a device in the oldest party for its call that lacks it. The mesh has `num_devices`, and
     /// `num_here` of them are in this process.
     pub fn join(
         &mut self,
-        key: Key,
+        launch: Launch,
         device_idx: usize,
         (num_devices, num_here): (usize, usize),
         guest: T,
     ) -> Arrival<T> {
         self.failures
-            .retain(|failure| failure.when.elapsed() < FAILURE_LIFETIME);
-        let mut failures = self.failures.iter();
-        if let Some(failure) = failures.find(|f| f.run_id == key.run_id && key.site < f.site_bound)
-        {
-            return Arrival::Refused(guest, failure.error.clone());
+            .retain(|(.., when)| when.elapsed() < FAILURE_LIFETIME);
+        if let Some((_, error, _)) = self.failures.iter().find(|it| it.0.includes(launch)) {
+            return Arrival::Refused(guest, error.clone());
         }
 
-        let lacks = |m: &Party<T>| m.key == key && matches!(m.seats.get(device_idx), Some(None));
+        let is_same = |party: &Party<T>| {
+            party.launch.includes(launch) && party.launch.site() == launch.site()
+        };
+        let lacks =
+            |party: &Party<T>| is_same(party) && matches!(party.seats.get(device_idx), Some(None));
         let idx = self.parties.iter().position(lacks).unwrap_or_else(|| {
             self.parties.push(Party {
-                key,
+                launch,
                 opened: Instant::now(),
                 seats: (0..num_devices).map(|_| None).collect(),
                 num_absent: num_here,
@@ -107,16 +94,12 @@ impl<T> Lobby<T> {
         Arrival::Complete(seats.into_iter().flatten().collect())
     }
 
-    /// Ends a launch: returns its waiting devices, and refuses those that come later to a site
-    /// below `site_bound`.
-    pub fn fail(&mut self, run_id: i64, site_bound: u64, error: &Error) -> Vec<T> {
-        self.failures.push(Failure {
-            run_id,
-            site_bound,
-            error: error.clone(),
-            when: Instant::now(),
-        });
-        let parties = self.parties.extract_if(.., |m| m.key.run_id == run_id);
+    /// Ends a launch: returns its waiting devices, and refuses those that come later.
+    pub fn fail(&mut self, launch: Launch, error: &Error) -> Vec<T> {
+        self.failures.push((launch, error.clone(), Instant::now()));
+        let parties = self
+            .parties
+            .extract_if(.., |party| launch.includes(party.launch));
         parties.flat_map(|m| m.seats).flatten().collect()
     }
 

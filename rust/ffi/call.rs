@@ -5,8 +5,18 @@ use std::ffi::c_void;
 use super::api::{Api, invoke};
 use super::buffer::{Buffer, Buffers, array};
 use super::{Deferred, Launch, Memory, site, sys};
+use crate::core::error::catch_panic;
 use crate::core::tensor::{Tensor, TensorMut};
-use crate::{Error, Result, ensure};
+use crate::{Error, Result, ensure, threads};
+
+/// Calls a function of XLA's table that takes only the context of a [`Call`].
+macro_rules! ask {
+    ($call:expr, $function:ident, $args:ident) => {{
+        let (api, ctx) = ($call.api, $call.frame.ctx);
+        // SAFETY: the context is that of a live frame.
+        unsafe { invoke!(api, $function, $args { ctx: ctx }) }
+    }};
+}
 
 /// One execution of a handler. It completes when the handler returns, unless it is deferred.
 pub struct Call<'a> {
@@ -102,53 +112,42 @@ impl<'a> Call<'a> {
             Memory::Host => self.site()?,
             Memory::Device => site::get_on_gpu(),
         };
-        Ok(Launch::new(self.run_id()?, site))
+        Ok(Launch::new(self.run_id()?, site, site::next_site()))
     }
 
     /// XLA's id of this launch, the same on every device of the process. It may repeat; see
     /// [`Launch`].
     pub fn run_id(&self) -> Result<i64> {
-        // SAFETY: the context is this live frame's.
-        let args = unsafe {
-            invoke!(
-                self.api,
-                XLA_FFI_RunId_Get,
-                XLA_FFI_RunId_Get_Args {
-                    ctx: self.frame.ctx
-                }
-            )
-        };
-        Ok(args?.run_id)
+        Ok(ask!(self, XLA_FFI_RunId_Get, XLA_FFI_RunId_Get_Args)?.run_id)
     }
 
     /// The device's ordinal. On the CPU it is a global id; it is never a rank.
     pub fn device_ordinal(&self) -> Result<i32> {
-        // SAFETY: the context is this live frame's.
-        let args = unsafe {
-            invoke!(
-                self.api,
-                XLA_FFI_DeviceOrdinal_Get,
-                XLA_FFI_DeviceOrdinal_Get_Args {
-                    ctx: self.frame.ctx
-                }
-            )
-        };
-        Ok(args?.device_ordinal)
+        Ok(ask!(
+            self,
+            XLA_FFI_DeviceOrdinal_Get,
+            XLA_FFI_DeviceOrdinal_Get_Args
+        )?
+        .device_ordinal)
     }
 
     /// The GPU stream that the call's work belongs on.
     pub fn stream(&self) -> Result<*mut c_void> {
-        // SAFETY: the context is this live frame's.
-        let args = unsafe {
-            invoke!(
-                self.api,
-                XLA_FFI_Stream_Get,
-                XLA_FFI_Stream_Get_Args {
-                    ctx: self.frame.ctx
-                }
-            )
-        };
-        Ok(args?.stream)
+        Ok(ask!(self, XLA_FFI_Stream_Get, XLA_FFI_Stream_Get_Args)?.stream)
+    }
+
+    /// Runs `work` on a thread of its own, and completes the call with its outcome. The rest of the
+    /// program runs on that thread, and by then all that `work` held has been dropped.
+    pub fn run_later(
+        self,
+        work: impl FnOnce(&mut Deferred) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let mut call = self.defer()?;
+        threads::spawn(move || {
+            let outcome = catch_panic(|| work(&mut call));
+            call.complete_here(outcome);
+        });
+        Ok(())
     }
 
     /// Lets the handler return at once, and complete the call later from any thread.

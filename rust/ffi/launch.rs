@@ -7,13 +7,11 @@
 
 use std::collections::VecDeque;
 
-use super::next_site;
-
 /// More launches than this never overlap on one device.
 const NUM_REMEMBERED: usize = 32;
 
 /// The launch that a call belongs to.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Launch {
     run_id: i64,
     site: u64,
@@ -22,18 +20,13 @@ pub struct Launch {
 }
 
 impl Launch {
-    /// The launch of the call that is now being made at `site`.
-    pub(super) fn new(run_id: i64, site: u64) -> Self {
+    /// The launch of a call at `site`, while all sites are below `site_bound`.
+    pub fn new(run_id: i64, site: u64, site_bound: u64) -> Self {
         Self {
             run_id,
             site,
-            site_bound: next_site(),
+            site_bound,
         }
-    }
-
-    /// XLA's id for it, which may repeat.
-    pub fn run_id(self) -> i64 {
-        self.run_id
     }
 
     /// The site of the call.

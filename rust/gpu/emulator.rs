@@ -21,8 +21,8 @@ use crate::core::error::catch_panic;
 use crate::core::tensor::{cast, cast_mut};
 use crate::core::verb::Verb;
 use crate::cpu::settle;
-use crate::ffi::{Buffers, Call, Deferred, Memory, Target};
-use crate::gpu::driver::{OwnedStream, Stream};
+use crate::ffi::{Call, Deferred, Memory, Target};
+use crate::gpu::driver::OwnedStream;
 use crate::{Error, Result, ensure, settings, target, threads, verb_targets};
 
 /// The targets for the CPU platform.
@@ -57,69 +57,38 @@ fn draw_ticket(mut call: Call<'_>) -> Result<()> {
 
 /// A verb's operands are those of the ROCm platform, and then the gathered tickets.
 fn execute(verb: Verb, mut call: Call<'_>) -> Result<()> {
-    let request = Request::read(verb, &call)?;
-    let turn = match &call.tensors()?.0[..] {
-        [_, members, .., tickets] => Turn::new(cast(members.bytes)?, cast(tickets.bytes)?)?,
+    let (request, runner) = (Request::read(verb, &call)?, Runner::of(&call)?);
+    let (members, tickets): (&[i32], &[i32]) = match &call.tensors()?.0[..] {
+        [_, members, .., tickets] => (cast(members.bytes)?, cast(tickets.bytes)?),
         _ => return Err(Error::Invalid("the call lacks its tickets".into())),
     };
-    submit(call, Some(turn), move |local, stream, buffers| {
-        let operands = &buffers.operands()[..buffers.operands().len() - 1];
-        // SAFETY: as `submit` promises.
-        unsafe { request.serve(local, stream, operands, buffers.results()) }
-    })
-}
-
-/// Runs `work` as a handler of the ROCm platform would run, on the GPU that stands for the call's
-/// device. The buffers stay valid until the stream has drained. Calls with no `turn` run in the
-/// order in which they come.
-pub fn submit(
-    call: Call<'_>,
-    turn: Option<Turn>,
-    work: impl FnOnce(&Local, Stream<'_>, &Buffers) -> Result<()> + Send + 'static,
-) -> Result<()> {
-    let gpu = Runner::of(&call)?;
+    ensure!(
+        !members.is_empty() && members.len() == tickets.len(),
+        "the tickets do not fit"
+    );
     let job = Job {
+        request,
+        members: members.iter().map(|&pe| pe as usize).collect(),
+        key: (members[0] as u64 + 1) << 32 | u64::from(tickets[0] as u32),
         call: call.defer()?,
-        turn,
-        work: Box::new(work),
     };
-    let mut jobs = gpu.jobs.lock();
+    let mut jobs = runner.jobs.lock();
     jobs.waiting.push(job);
     if !std::mem::replace(&mut jobs.is_served, true) {
         drop(jobs);
-        threads::spawn(move || gpu.serve());
+        threads::spawn(move || runner.serve());
     }
     Ok(())
 }
 
-/// What the devices of a mesh know one call by.
-#[derive(Clone)]
-pub struct Turn {
-    members: Vec<usize>,
-    /// The first member's number and ticket, never zero.
-    key: u64,
-}
-
-impl Turn {
-    /// Takes the PE numbers and the tickets that were gathered over the mesh.
-    pub fn new(members: &[i32], tickets: &[i32]) -> Result<Self> {
-        ensure!(
-            !members.is_empty() && members.len() == tickets.len(),
-            "the tickets do not fit"
-        );
-        Ok(Self {
-            members: members.iter().map(|&pe| pe as usize).collect(),
-            key: (members[0] as u64 + 1) << 32 | u64::from(tickets[0] as u32),
-        })
-    }
-}
-
-type Work = Box<dyn FnOnce(&Local, Stream<'_>, &Buffers) -> Result<()> + Send>;
-
+/// A call that waits for its turn.
 struct Job {
     call: Deferred,
-    turn: Option<Turn>,
-    work: Work,
+    request: Request,
+    /// The PE number of each device of the mesh.
+    members: Vec<usize>,
+    /// What they all know the call by: the first one's number and ticket. It is never zero.
+    key: u64,
 }
 
 #[derive(Default)]
@@ -162,9 +131,13 @@ impl Runner {
     }
 
     fn serve(self: Arc<Self>) {
-        while let Some(Job { call, work, .. }) = self.next_job() {
-            let queued = catch_panic(|| work(&self.local, self.stream.get(), call.buffers()));
-            let drained = self.stream.get().synchronize();
+        while let Some(Job { call, request, .. }) = self.next_job() {
+            let (operands, results) = (call.buffers().operands(), call.buffers().results());
+            let (stream, operands) = (self.stream.get(), &operands[..operands.len() - 1]);
+            // SAFETY: the emulator's device memory is the host's, and the buffers outlive the wait.
+            let queued =
+                catch_panic(|| unsafe { request.serve(&self.local, stream, operands, results) });
+            let drained = stream.synchronize();
             match queued.and(drained) {
                 Ok(()) => call.complete(Ok(())),
                 Err(error) => {
@@ -191,24 +164,20 @@ impl Runner {
             }
             let (called, overdue) = (slot.load(SeqCst), start.elapsed() > settings::timeout());
             // A call whose first member is gone, or is no PE, runs anyway. Its kernels report that.
-            let is_due = |turn: &Turn| {
-                turn.key == called
-                    || (called == 0 && turn.members[0] == own)
+            let is_due = |job: &Job| {
+                job.key == called
+                    || (called == 0 && job.members[0] == own)
                     || overdue
-                    || self.slot(turn.members[0]).is_none()
-                    || self.local.pe.is_cut_off(turn.members[0])
+                    || self.slot(job.members[0]).is_none()
+                    || self.local.pe.is_cut_off(job.members[0])
             };
-            let due = jobs
-                .waiting
-                .iter()
-                .position(|job| job.turn.as_ref().is_none_or(is_due));
-            if let Some(idx) = due {
+            if let Some(idx) = jobs.waiting.iter().position(is_due) {
                 let job = jobs.waiting.remove(idx);
                 drop(jobs);
-                match &job.turn {
-                    Some(turn) if turn.members[0] == own => self.announce(turn),
-                    Some(turn) if turn.key == called => slot.store(0, SeqCst),
-                    _ => {}
+                if job.members[0] == own {
+                    self.announce(&job);
+                } else if job.key == called {
+                    slot.store(0, SeqCst);
                 }
                 return Some(job);
             }
@@ -217,12 +186,12 @@ impl Runner {
         }
     }
 
-    /// Tells the other members that `turn` is next, once each has taken up the one before.
-    fn announce(&self, turn: &Turn) {
+    /// Tells the other members that `job` is next, once each has taken up the one before.
+    fn announce(&self, job: &Job) {
         let start = Instant::now();
-        for &pe in &turn.members[1..] {
+        for &pe in &job.members[1..] {
             let Some(slot) = self.slot(pe) else { continue };
-            while slot.compare_exchange(0, turn.key, SeqCst, SeqCst).is_err()
+            while slot.compare_exchange(0, job.key, SeqCst, SeqCst).is_err()
                 && start.elapsed() < settings::timeout()
                 && !self.local.pe.is_cut_off(pe)
             {

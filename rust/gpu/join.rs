@@ -19,7 +19,7 @@ pub struct Seat {
 }
 
 /// Gives each of `seats` a heap, and connects it to the others of the `num_pes`, which make this
-/// call too. If the GPUs cannot serve, all get the same [`Error::Reported`].
+/// call too. If the GPUs cannot serve, all get the same error.
 pub fn join(
     directory: &dyn Directory,
     seats: &[Seat],
@@ -35,10 +35,7 @@ pub fn join(
         Ok(((), bytemuck::bytes_of(&HostId::own()?).to_vec()))
     })?;
     if let Some(pe) = hosts.iter().position(|host| *host != hosts[0]) {
-        return Err(Error::Reported(format!(
-            "GPUs 0 and {pe} are on different hosts, or in different containers, and moeway's \
-             kernels serve the GPUs of one"
-        )));
+        return Err(Error::SeveralHosts(pe));
     }
 
     let (heaps, cards) = step.take("card", |seat| {
@@ -71,9 +68,6 @@ pub(super) struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
-    const DONE: u8 = 0;
-    const FAILED: u8 = 1;
-
     pub fn new(directory: &'a dyn Directory, seats: &'a [Seat], num_pes: usize) -> Self {
         Self {
             directory,
@@ -88,34 +82,22 @@ impl<'a> Step<'a> {
         topic: &str,
         mut work: impl FnMut(Seat) -> Result<(T, Vec<u8>)>,
     ) -> Result<(Vec<T>, Vec<Vec<u8>>)> {
-        let mut kept = Vec::new();
+        let (directory, topic, mut kept) = (self.directory, &format!("gpu-{topic}"), Vec::new());
         for &seat in self.seats {
-            let entry = match work(seat) {
-                Ok((value, told)) => {
-                    kept.push(value);
-                    [&[Self::DONE], &told[..]].concat()
-                }
-                Err(error) => [&[Self::FAILED], error.to_string().as_bytes()].concat(),
-            };
-            self.directory
-                .publish(&format!("gpu-{topic}/{}", seat.pe_idx), &entry)?;
+            let outcome = work(seat);
+            directory.tell(
+                topic,
+                seat.pe_idx,
+                outcome.as_ref().map(|(_, told)| &told[..]),
+            )?;
+            kept.extend(outcome.map(|(value, _)| value));
         }
-        let entries = (0..self.num_pes).map(|pe| {
-            self.directory.wait_for(&format!("gpu-{topic}/{pe}"), &|| {
-                format!("the process of GPU {pe}")
-            })
-        });
-        let entries = entries.collect::<Result<Vec<_>>>()?;
-        let told = entries
-            .iter()
-            .enumerate()
-            .map(|(pe, entry)| match entry.split_first() {
-                Some((&Self::DONE, told)) => Ok(told.to_vec()),
-                _ => {
-                    let message = String::from_utf8_lossy(entry.get(1..).unwrap_or_default());
-                    Err(Error::Reported(format!("GPU {pe} of the job: {message}")))
-                }
-            });
-        Ok((kept, told.collect::<Result<_>>()?))
+        let hear = |pe| {
+            let entry = directory.hear(topic, pe, &format!("the process of GPU {pe}"))?;
+            Ok(entry.map_err(|problem| Error::Reported(format!("GPU {pe} of the job: {problem}"))))
+        };
+        // Every PE has finished the step before any acts on an error.
+        let entries = (0..self.num_pes).map(hear).collect::<Result<Vec<_>>>()?;
+        Ok((kept, entries.into_iter().collect::<Result<_>>()?))
     }
 }

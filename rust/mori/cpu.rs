@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use super::history::{History, Position, REMEDY, Route};
 use super::{COMBINE, Config, DISPATCH, Options, SOURCE};
 use crate::core::codec::Quant;
-use crate::core::error::catch_panic;
 use crate::core::plan::{NOWHERE, Slot};
 use crate::core::tensor::{DType, Tensor, TensorMut, cast, cast_mut};
 use crate::core::verb::{Terms, Verb};
@@ -18,7 +17,7 @@ use crate::ffi::{Call, Memory, Target};
 use crate::peers::Meeting;
 use crate::peers::topology::Topology;
 use crate::shmem::Pe;
-use crate::{Error, Result, ensure, target, threads};
+use crate::{Error, Result, ensure, target};
 
 /// The targets for the CPU platform.
 pub fn targets() -> Vec<Target> {
@@ -101,15 +100,13 @@ impl Rank {
             let outcome = self.pe.team().or_give_up(Err(Error::Invalid(problem)));
             return outcome.map_err(|error| self.pe.explain(name, error));
         }
-        let mut call = call.defer()?;
-        threads::spawn(move || {
-            let outcome = catch_panic(|| self.serve(call.tensors()?, name, step));
+        call.run_later(move |call| {
+            let outcome = call
+                .tensors()
+                .and_then(|buffers| self.serve(buffers, name, step));
             self.state.is_busy.store(false, SeqCst);
-            // The rest of the program runs on this thread, and must not keep the heap alive.
-            drop(self);
-            call.complete_here(outcome);
-        });
-        Ok(())
+            outcome
+        })
     }
 
     /// Runs `step` on buffers whose shapes have been checked.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 
 use super::Deadline;
-use crate::Result;
+use crate::{Error, Result};
 
 /// A store of small values that the peers of one heap share, and that no other job can see.
 pub trait Directory: Send + Sync {
@@ -31,6 +31,25 @@ pub trait Directory: Send + Sync {
             deadline.check(awaited)?;
             std::thread::sleep(deadline.pause());
         }
+    }
+
+    /// Publishes how a step of the set-up went for `peer`: what it has to tell, or its error.
+    fn tell(&self, topic: &str, peer: usize, outcome: Result<&[u8], &Error>) -> Result<()> {
+        let entry = match outcome {
+            Ok(told) => [&[0], told].concat(),
+            Err(error) => [&[1], error.to_string().as_bytes()].concat(),
+        };
+        self.publish(&format!("{topic}/{peer}"), &entry)
+    }
+
+    /// Waits for what `peer` tells, or for the text of its error. A timeout calls the peer `name`.
+    fn hear(&self, topic: &str, peer: usize, name: &str) -> Result<Result<Vec<u8>, String>> {
+        Ok(
+            match &self.wait_for(&format!("{topic}/{peer}"), &|| name.into())?[..] {
+                [0, told @ ..] => Ok(told.to_vec()),
+                entry => Err(String::from_utf8_lossy(&entry[entry.len().min(1)..]).into()),
+            },
+        )
     }
 }
 

@@ -16,8 +16,6 @@ pub const DEFAULT_BYTES: usize = 16 << 30;
 const YIELDING: Duration = Duration::from_micros(50);
 /// How often a wait asks after the health of its peers.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
-/// The first byte of an entry that holds a network's address.
-const LISTENING: u8 = 1;
 
 struct Peer {
     card: Card,
@@ -52,7 +50,7 @@ impl Heap {
         );
         let own = Arc::new(Segment::create(size)?);
         let card = own.card();
-        directory.publish(&format!("card/{own_idx}"), bytemuck::bytes_of(&card))?;
+        directory.tell("card", own_idx, Ok(bytemuck::bytes_of(&card)))?;
         let peers: Vec<_> = (0..num_peers).map(|_| OnceLock::new()).collect();
         let window = own.clone();
         peers[own_idx].get_or_init(|| Peer { card, window });
@@ -101,16 +99,9 @@ impl Heap {
 
     fn open_remote(&self, idx: usize, card: Card) -> Result<Arc<dyn Window>> {
         let network = self.network.get_or_init(|| self.join_network()).clone()?;
-        match self.await_entry("address", idx)?.split_first() {
-            // SAFETY: the peer has published its network's address.
-            Some((&LISTENING, address)) => unsafe {
-                network.open(idx, self.name(idx), card, address.to_vec())
-            },
-            entry => {
-                let problem = String::from_utf8_lossy(entry.map_or(&[], |(_, text)| text));
-                Err(Error::Network(format!("on {}, {problem}", self.name(idx))))
-            }
-        }
+        let address = self.await_entry("address", idx)?;
+        // SAFETY: the peer has published its network's address.
+        unsafe { network.open(idx, self.name(idx), card, address) }
     }
 
     /// Starts to listen, and publishes the address, or else the reason why there is none.
@@ -119,19 +110,16 @@ impl Heap {
             let interface = Interface::choose(coordinator.as_deref())?;
             Network::start(self.own_idx, self.peers.len(), self.own.clone(), interface)
         });
-        let entry = match &network {
-            Ok(network) => [&[LISTENING], network.address()].concat(),
-            Err(error) => [&[!LISTENING], error.to_string().as_bytes()].concat(),
-        };
-        let key = format!("address/{}", self.own_idx);
-        self.directory.publish(&key, &entry)?;
-        network
+        let address = network.as_ref().map(|network| network.address());
+        self.directory
+            .tell("address", self.own_idx, address)
+            .and(network)
     }
 
-    /// Waits for what peer `idx` publishes as `topic/idx`.
+    /// Waits for what peer `idx` tells on `topic`.
     fn await_entry(&self, topic: &str, idx: usize) -> Result<Vec<u8>> {
-        let key = format!("{topic}/{idx}");
-        self.directory.wait_for(&key, &|| self.name(idx))
+        let entry = self.directory.hear(topic, idx, &self.name(idx))?;
+        entry.map_err(|problem| Error::Network(format!("on {}, {problem}", self.name(idx))))
     }
 
     /// This peer's number.

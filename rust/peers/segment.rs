@@ -4,6 +4,7 @@
 //! touched, and is gone with the last process that maps it. Peers open it through
 //! `/proc/PID/fd`, which the kernel allows only to the same user.
 
+use std::arch::asm;
 use std::fs::{File, OpenOptions, Permissions};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -230,35 +231,25 @@ impl Segment {
 impl Window for Segment {
     fn put(&self, offset: usize, bytes: &[u8]) -> Result<()> {
         let to = self.address(offset, bytes.len())?;
-        // SAFETY: both ranges are live, and may overlap. Views of this one exist only where their
-        // holder has promised that nobody writes it.
-        unsafe { ptr::copy(bytes.as_ptr(), to, bytes.len()) };
+        // SAFETY: both ranges are live. Views of this one exist only where their holder has
+        // promised that nobody writes it.
+        unsafe { copy_shared(bytes.as_ptr(), to, bytes.len()) };
         self.doorbell().ring();
         Ok(())
     }
 
     fn get(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         let from = self.address(offset, out.len())?;
-        // SAFETY: both ranges are live, and may overlap. Any bytes are valid as bytes.
-        unsafe { ptr::copy(from, out.as_mut_ptr(), out.len()) };
+        // SAFETY: both ranges are live. Any bytes are valid as bytes.
+        unsafe { copy_shared(from, out.as_mut_ptr(), out.len()) };
         Ok(())
     }
 
     fn atomic(&self, offset: usize, operation: Atomic) -> Result<u64> {
-        let word = self.word(offset)?;
-        let old = match operation {
-            Atomic::Fetch => return Ok(word.load(SeqCst)),
-            Atomic::Set(value) => word.swap(value, SeqCst),
-            Atomic::Add(value) => word.fetch_add(value, SeqCst),
-            Atomic::And(value) => word.fetch_and(value, SeqCst),
-            Atomic::Or(value) => word.fetch_or(value, SeqCst),
-            Atomic::Xor(value) => word.fetch_xor(value, SeqCst),
-            Atomic::Max(value) => word.fetch_max(value, SeqCst),
-            Atomic::CompareSwap { expected, value } => word
-                .compare_exchange(expected, value, SeqCst, SeqCst)
-                .unwrap_or_else(|found| found),
-        };
-        self.doorbell().ring();
+        let old = operation.apply(self.word(offset)?);
+        if operation != Atomic::Fetch {
+            self.doorbell().ring();
+        }
         Ok(old)
     }
 
@@ -285,6 +276,29 @@ impl Drop for Segment {
         if self.is_owned && self.card.pid == std::process::id() {
             self.header().has_left.store(1, SeqCst);
         }
+    }
+}
+
+/// Copies between ranges that may overlap, and that other threads may be copying to or from.
+///
+/// To Rust, a plain copy that races with another is undefined. Inside `asm!` it is what the machine
+/// does, where each byte is read and written atomically, so a race only mixes the two inputs.
+///
+/// # Safety
+///
+/// `from` can be read and `to` written for `len` bytes, and no reference covers those of `to`
+/// unless it is the caller's own.
+unsafe fn copy_shared(from: *const u8, to: *mut u8, len: usize) {
+    let copy = libc::memmove as unsafe extern "C" fn(_, _, _) -> _;
+    // SAFETY: the caller's promise. The block makes one call by the platform's convention.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        asm!("call {}", in(reg) copy, in("rdi") to, in("rsi") from, in("rdx") len, clobber_abi("C"));
+        #[cfg(target_arch = "aarch64")]
+        asm!("blr {}", in(reg) copy, in("x0") to, in("x1") from, in("x2") len, clobber_abi("C"));
+        // Elsewhere the compiler is at least kept from seeing that it is a copy.
+        #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+        std::hint::black_box(copy)(to.cast(), from.cast(), len);
     }
 }
 

@@ -1,5 +1,7 @@
 //! What a peer can do to another's memory, wherever that is.
 
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
 use super::Segment;
 use crate::Result;
 
@@ -27,6 +29,44 @@ pub enum Atomic {
         /// What it then gets.
         value: u64,
     },
+}
+
+impl Atomic {
+    /// Every operation with these operands, in the order of their codes. Exported programs store
+    /// the codes, and `Op` in native/include/moeway/hardware.h has the same.
+    pub fn all(value: u64, expected: u64) -> [Self; 8] {
+        use Atomic::{Add, And, CompareSwap, Fetch, Max, Or, Set, Xor};
+        let (swap, v) = (CompareSwap { expected, value }, value);
+        [Fetch, Set(v), Add(v), And(v), Or(v), Xor(v), swap, Max(v)]
+    }
+
+    /// Applies it to `word`, and gives what that held before.
+    pub fn apply(self, word: &AtomicU64) -> u64 {
+        match self {
+            Self::Fetch => word.load(SeqCst),
+            Self::Set(value) => word.swap(value, SeqCst),
+            Self::Add(value) => word.fetch_add(value, SeqCst),
+            Self::And(value) => word.fetch_and(value, SeqCst),
+            Self::Or(value) => word.fetch_or(value, SeqCst),
+            Self::Xor(value) => word.fetch_xor(value, SeqCst),
+            Self::Max(value) => word.fetch_max(value, SeqCst),
+            Self::CompareSwap { expected, value } => word
+                .compare_exchange(expected, value, SeqCst, SeqCst)
+                .unwrap_or_else(|found| found),
+        }
+    }
+
+    /// Its code, its value, and what it expects.
+    pub fn pack(self) -> [u64; 3] {
+        use Atomic::{Add, And, CompareSwap, Fetch, Max, Or, Set, Xor};
+        let (value, expected) = match self {
+            Fetch => (0, 0),
+            Set(v) | Add(v) | And(v) | Or(v) | Xor(v) | Max(v) => (v, 0),
+            CompareSwap { expected, value } => (value, expected),
+        };
+        let code = Self::all(value, expected).iter().position(|&it| it == self);
+        [code.unwrap_or(0) as u64, value, expected]
+    }
 }
 
 /// What is known of a peer.

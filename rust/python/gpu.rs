@@ -36,7 +36,7 @@ fn rocm_connect(
     };
     match py.detach(connect) {
         Ok(()) => Ok(None),
-        Err(Error::Reported(reason)) => Ok(Some(reason)),
+        Err(error @ (Error::Reported(_) | Error::SeveralHosts(_))) => Ok(Some(error.to_string())),
         Err(error) => Err(error.during("connecting the GPUs")),
     }
 }
@@ -109,17 +109,10 @@ fn rocm_current_gpu() -> Result<usize> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(rocm_connect, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_sweep, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_settle, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_set_library_folders, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_compiler, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_set_blocking, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_architectures, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_bundle, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_bitcode, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_headers, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_current_gpu, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_library, module)?)?;
-    module.add_function(wrap_pyfunction!(rocm_gpu_names, module)?)
+    add_functions!(module, rocm_connect, rocm_sweep, rocm_settle);
+    add_functions!(module, rocm_set_library_folders, rocm_compiler);
+    add_functions!(module, rocm_set_blocking, rocm_architectures, rocm_bundle);
+    add_functions!(module, rocm_bitcode, rocm_headers, rocm_current_gpu);
+    add_functions!(module, rocm_library, rocm_gpu_names);
+    Ok(())
 }

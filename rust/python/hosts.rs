@@ -19,8 +19,9 @@ fn host_id() -> PyResult<Vec<u8>> {
 }
 
 #[pyfunction]
-fn ucx_library() -> PyResult<(&'static str, (u32, u32, u32))> {
-    let library = ucx::library()?;
+fn ucx_library(py: Python<'_>) -> PyResult<(&'static str, (u32, u32, u32))> {
+    // Another thread may be loading it, and waiting for the interpreter's lock.
+    let library = py.detach(ucx::library)?;
     Ok((&library.name, library.version))
 }
 
@@ -84,9 +85,8 @@ fn time_planning(
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(time_planning, module)?)?;
-    module.add_function(wrap_pyfunction!(host_id, module)?)?;
-    module.add_function(wrap_pyfunction!(ucx_library, module)?)?;
-    module.add_function(wrap_pyfunction!(network_interfaces, module)?)?;
-    module.add_function(wrap_pyfunction!(choose_interface, module)?)
+    ucx::ENVIRONMENT_GUARD.get_or_init(|| |work| _ = Python::try_attach(|_| work()));
+    add_functions!(module, time_planning, host_id, ucx_library);
+    add_functions!(module, network_interfaces, choose_interface);
+    Ok(())
 }

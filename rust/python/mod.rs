@@ -1,5 +1,12 @@
 //! The private extension module, `moeway._native`. Its stub is `python/moeway/_native.pyi`.
 
+/// Adds functions to a module.
+macro_rules! add_functions {
+    ($module:expr, $($function:ident),+) => {
+        $($module.add_function(wrap_pyfunction!($function, $module)?)?;)+
+    };
+}
+
 mod exit;
 mod gpu;
 mod hosts;
@@ -91,10 +98,7 @@ fn set_settings(timeout: f64, heap_size: Option<usize>, interface: Option<String
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("VERSION", env!("CARGO_PKG_VERSION"))?;
     module.add("FFI_VERSION", ffi::API_VERSION)?;
-    module.add_function(wrap_pyfunction!(targets, module)?)?;
-    module.add_function(wrap_pyfunction!(site_type, module)?)?;
-    module.add_function(wrap_pyfunction!(get_settings, module)?)?;
-    module.add_function(wrap_pyfunction!(set_settings, module)?)?;
+    add_functions!(module, targets, site_type, get_settings, set_settings);
     gpu::register(module)?;
     peers::register(module)?;
     hosts::register(module)?;

@@ -93,8 +93,7 @@ fn wind_down(py: Python<'_>) {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(end_waits_on_ctrl_c, module)?)?;
-    module.add_function(wrap_pyfunction!(set_census, module)?)?;
-    module.add_function(wrap_pyfunction!(set_job_describer, module)?)?;
-    module.add_function(wrap_pyfunction!(wind_down, module)?)
+    add_functions!(module, end_waits_on_ctrl_c, set_census, set_job_describer);
+    add_functions!(module, wind_down);
+    Ok(())
 }

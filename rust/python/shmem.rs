@@ -10,7 +10,7 @@ use super::peers::PyDirectory;
 use crate::core::error::catch_panic;
 use crate::gpu::{Gpu, Session, library};
 use crate::peers::{self, Directory, Notices};
-use crate::shmem::{Handle, Operation, Pe, Request};
+use crate::shmem::{Handle, Operation, Pe, Request, join};
 use crate::{Error, Result, core::config::Place, ensure, mori, settings};
 
 /// A handle as Python holds it.
@@ -101,7 +101,11 @@ impl PyPe {
                 Some((ordinal, device_id)) => {
                     Session::init(pe, n_pes, size, directory, Gpu { ordinal, device_id })
                 }
-                None => Pe::init(pe, n_pes, size.unwrap_or(peers::DEFAULT_BYTES), directory),
+                None => {
+                    let size = size.unwrap_or(peers::DEFAULT_BYTES);
+                    join(pe, n_pes, (size, "the CPU"), directory)
+                        .and_then(|team| Pe::init(team, size))
+                }
             }
             .map_err(|error| error.on(Place::rank(pe)).during("shmem.init"))
         })
@@ -225,7 +229,7 @@ fn mori_unpack_config(packed: Vec<i32>, must_be_usable: bool) -> Result<Vec<i32>
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    module.add_function(wrap_pyfunction!(mori_unpack_config, module)?)?;
+    add_functions!(module, mori_unpack_config);
     module.add_class::<PyNotices>()?;
     module.add_class::<PyPe>()
 }

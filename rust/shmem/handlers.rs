@@ -1,16 +1,15 @@
 //! The operations inside a compiled program, on the CPU.
 //!
-//! The operands are a ticket, the [`Numbers`], the handles as one array, and the input. The results
-//! are the same handles, the output, and a ticket. The input and the output may be empty. Tickets
+//! The operands are a token, the [`Numbers`], the handles as one array, and the input. The results
+//! are the same handles, the output, and a token. The input and the output may be empty. Tokens
 //! only order the calls, and are passed on.
 
 use bytemuck::Pod;
 
 use super::{Handle, Numbers, Operation, Pe, Request};
-use crate::core::error::catch_panic;
 use crate::core::tensor::{Tensor, TensorMut};
 use crate::ffi::{Call, Memory, Target};
-use crate::{Error, Result, ensure, target, threads};
+use crate::{Error, Result, ensure, target};
 
 /// The targets for the CPU platform.
 pub fn targets() -> Vec<Target> {
@@ -24,14 +23,7 @@ fn execute(mut call: Call<'_>) -> Result<()> {
     if request.is_immediate(&pe) {
         return serve(&pe, &request, call.tensors()?);
     }
-    let mut call = call.defer()?;
-    threads::spawn(move || {
-        let outcome = catch_panic(|| serve(&pe, &request, call.tensors()?));
-        // The rest of the program runs on this thread, and must not keep the heap alive.
-        drop(pe);
-        call.complete_here(outcome);
-    });
-    Ok(())
+    call.run_later(move |call| serve(&pe, &request, call.tensors()?))
 }
 
 fn read(operation: Operation, operands: &[Tensor<'_>]) -> Result<Request> {
@@ -71,7 +63,7 @@ fn serve(
             request.run(pe, input.bytes, output.bytes)
         }
         _ => Err(Error::Invalid(
-            "the results must be the handles, the output and a ticket".into(),
+            "the results must be the handles, the output and a token".into(),
         )),
     }
 }

@@ -11,6 +11,6 @@ mod request;
 
 pub use handlers::targets;
 pub use memory::Memory;
-pub use pe::{Handle, Pe};
-pub use request::{Comparison, Numbers, Operation, Request, Update};
+pub use pe::{Handle, Pe, join};
+pub use request::{Comparison, Numbers, Operation, Request};
 pub(crate) use request::{locate, locate_word, store};

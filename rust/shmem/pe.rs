@@ -73,16 +73,12 @@ pub struct Pe {
 }
 
 impl Pe {
-    /// Joins as PE `own` with a heap of `size` bytes, and waits for the other PEs.
-    pub fn init(
-        own: usize,
-        num_pes: usize,
-        size: usize,
-        directory: Arc<dyn Directory>,
-    ) -> Result<Arc<Self>> {
+    /// Connects to the other PEs of a team that [`join`] has made for `size` bytes of arrays.
+    pub fn init(team: Arc<Team>, size: usize) -> Result<Arc<Self>> {
         static NEXT_ID: AtomicU32 = AtomicU32::new(1);
-        let team = join(own, num_pes, size, directory)?;
         let heap = team.heap().clone();
+        heap.connect(0..heap.num_peers())?;
+        team.agree("init")?;
         let memory = HostMemory { heap, size };
         let pe = Arc::new(Self {
             id: NEXT_ID.fetch_add(1, Relaxed),
@@ -249,11 +245,11 @@ impl Pe {
 }
 
 /// Makes a heap with `size` bytes for the arrays of PE `own`, and as many for the drop-in's rows.
-/// It waits until all `num_pes` are connected.
-fn join(
+/// It waits until all `num_pes` have said the same, and that their arrays are on the same `device`.
+pub fn join(
     own: usize,
     num_pes: usize,
-    size: usize,
+    (size, device): (usize, &str),
     directory: Arc<dyn Directory>,
 ) -> Result<Arc<Team>> {
     ensure!(
@@ -266,7 +262,7 @@ fn join(
         directory.lookup(&key(own))?.is_none(),
         "another process or thread has joined as PE {own} already"
     );
-    let terms = format!("calls init with n_pes={num_pes} and a heap of {size} bytes");
+    let terms = format!("calls init with n_pes={num_pes} and a heap of {size} bytes, on {device}");
     directory.publish(&key(own), terms.as_bytes())?;
     let wording = Wording {
         noun: "rank",
@@ -286,6 +282,5 @@ fn join(
         })
     };
     (0..num_pes).try_for_each(|pe| meeting::agree(&[record_of(0)?, record_of(pe)?]))?;
-    team.heap().connect(0..num_pes)?;
-    team.agree("init").map(|()| team)
+    Ok(team)
 }

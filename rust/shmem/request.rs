@@ -12,24 +12,8 @@ use crate::{Error, Result, ensure};
 
 const VERSION: i32 = 1;
 
-/// What is done to a 64-bit word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Update {
-    /// Nothing.
-    Fetch,
-    /// It becomes the value.
-    Set,
-    /// The value is added.
-    Add,
-    /// Bitwise and with the value.
-    And,
-    /// Bitwise or with the value.
-    Or,
-    /// Bitwise exclusive or with the value.
-    Xor,
-    /// It becomes the value if it holds the expected one.
-    CompareSwap,
-}
+/// What is done to a 64-bit word: a position in [`Atomic::all`].
+type Update = usize;
 
 /// How the word that a PE waits on must compare with the value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,14 +59,12 @@ pub enum Operation {
 impl Operation {
     /// Reads the version, the operation, and its update or comparison.
     pub fn unpack(packed: &[i32]) -> Result<Self> {
-        use Update::{Add, And, CompareSwap, Fetch, Or, Set, Xor};
         let &[VERSION, code, modifier] = packed else {
             let problem = format!("is {packed:?}, not three values that start with {VERSION}");
             let field = "request";
             return Err(Error::Config { field, problem });
         };
-        let updates = [Fetch, Set, Add, And, Or, Xor, CompareSwap];
-        let update = || choice("update", modifier, &updates);
+        let update = || choice("update", modifier, &[0, 1, 2, 3, 4, 5, 6]);
         let operations = [
             Ok(Self::Put),
             Ok(Self::Get),
@@ -121,25 +103,10 @@ pub struct Numbers {
     pub offset: i64,
     /// The operand of an update or a comparison.
     pub value: u64,
-    /// What [`Update::CompareSwap`] expects.
+    /// What [`Atomic::CompareSwap`] expects.
     pub expected: u64,
     /// The element of the signal array.
     pub signal_offset: i64,
-}
-
-impl Numbers {
-    fn atomic(self, update: Update) -> Atomic {
-        let (value, expected) = (self.value, self.expected);
-        match update {
-            Update::Fetch => Atomic::Fetch,
-            Update::Set => Atomic::Set(value),
-            Update::Add => Atomic::Add(value),
-            Update::And => Atomic::And(value),
-            Update::Or => Atomic::Or(value),
-            Update::Xor => Atomic::Xor(value),
-            Update::CompareSwap => Atomic::CompareSwap { expected, value },
-        }
-    }
 }
 
 /// One operation of one PE.
@@ -175,6 +142,7 @@ impl Request {
     fn apply(&self, pe: &Pe, memory: &dyn Memory, input: &[u8], output: &mut [u8]) -> Result<()> {
         self.handles.iter().try_for_each(|array| pe.check(array))?;
         let numbers = self.numbers;
+        let atomics = Atomic::all(numbers.value, numbers.expected);
         let array = |idx: usize| {
             let missing = || Error::Invalid("the call lacks an array".into());
             self.handles.get(idx).ok_or_else(missing)
@@ -188,14 +156,14 @@ impl Request {
             Operation::PutSignal(update) => {
                 let signal = locate_word(array(1)?, numbers.signal_offset)?;
                 target()?.put(locate(array(0)?, numbers.offset, input.len())?, input)?;
-                target()?.signal(signal, numbers.atomic(update))
+                target()?.signal(signal, atomics[update])
             }
             Operation::Atomic(update) => {
                 let word = locate_word(array(0)?, numbers.offset)?;
                 if output.is_empty() {
-                    return target()?.signal(word, numbers.atomic(update));
+                    return target()?.signal(word, atomics[update]);
                 }
-                let old = target()?.atomic(word, numbers.atomic(update))?;
+                let old = target()?.atomic(word, atomics[update])?;
                 store(array(0)?, old, output)
             }
             Operation::WaitUntil(comparison) => self.wait_until(pe, memory, array(0)?, comparison),

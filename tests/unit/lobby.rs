@@ -1,19 +1,21 @@
 //! How the calls of one process's devices are matched.
 
 use moeway::Error;
-use moeway::cpu::lobby::{Arrival, Key, Lobby};
+use moeway::cpu::lobby::{Arrival, Lobby};
+use moeway::ffi::Launch;
 use proptest::prelude::*;
 
 use crate::common::seeded;
 
 const NUM_DEVICES: usize = 3;
 
-fn key(site: u64, run_id: i64) -> Key {
-    Key { site, run_id }
+/// A call of a program that was compiled when every site was below 10, unless its own is not.
+fn key(site: u64, run_id: i64) -> Launch {
+    Launch::new(run_id, site, 10.max(site + 1))
 }
 
 /// Every device's call at three sites of two launches, in any order.
-fn arrivals() -> impl Strategy<Value = Vec<(Key, usize)>> {
+fn arrivals() -> impl Strategy<Value = Vec<(Launch, usize)>> {
     let keys = (0..6).map(|idx| key(idx % 3, idx as i64 / 3));
     let calls = keys.flat_map(|key| (0..NUM_DEVICES).map(move |device| (key, device)));
     Just(calls.collect::<Vec<_>>()).prop_shuffle()
@@ -57,8 +59,8 @@ fn a_failure_ends_its_own_launch_and_no_other() {
     for (key, guest) in [(key(1, 7), 'a'), (key(2, 7), 'b'), (key(1, 8), 'c')] {
         lobby.join(key, 0, (2, 2), guest);
     }
-    assert_eq!(lobby.fail(7, 10, &error), ['a', 'b']);
-    assert_eq!(lobby.oldest().map(|party| party.key), Some(key(1, 8)));
+    assert_eq!(lobby.fail(key(1, 7), &error), ['a', 'b']);
+    assert_eq!(lobby.oldest().map(|party| party.launch), Some(key(1, 8)));
 
     let latecomer = lobby.join(key(3, 7), 1, (2, 2), 'd');
     assert!(matches!(latecomer, Arrival::Refused('d', cause) if cause == error));

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from moeway import _native
 from moeway._config import Config, Verb
 from moeway._jax.custom_call import custom_call
 
@@ -48,7 +47,7 @@ def per_device(
     def implementation(verb: Verb, config: Config, operands: Arrays, results: Types) -> Arrays:
         mesh = jax.sharding.get_abstract_mesh()
         others = [name for name in mesh.axis_names if name not in config.axis_names]
-        packed = np.array(_native.pack_config(config, mesh.size // config.num_ranks), np.int32)
+        packed = np.array(config.pack(mesh.size // config.num_ranks), np.int32)
         byte_results = [jax.eval_shape(_unpack, result) for result in results]
 
         def on_device(*operands: jax.Array) -> Arrays:

@@ -1,5 +1,7 @@
 //! The trials of the kernels of `moeway.shmem`. The staging area stands for symmetric memory.
 
+use std::sync::atomic::AtomicU64;
+
 use bytemuck::{Zeroable, bytes_of};
 use fastrand::Rng;
 
@@ -7,6 +9,7 @@ use super::Depth;
 use super::trial::{Bench, SMALL_GRID};
 use crate::Result;
 use crate::gpu::{GpuPe, GridChoice, abi};
+use crate::peers::Atomic;
 use crate::shmem::{Handle, Numbers};
 
 /// The codes of `Operation` in native/kernels/common/abi.h.
@@ -104,23 +107,14 @@ fn check_request(bench: &Bench<'_>, operation: u32, bytes: &[u8]) -> Result<()> 
 fn check_atomics(bench: &Bench<'_>) -> Result<()> {
     const OLD: u64 = 0x0123_4567_89ab_cdef;
     const VALUE: u64 = 0x8f1e_2d3c_cb5a_6978;
-    // The order is that of `Op` in native/include/moeway/hardware.h.
-    let updated = [
-        OLD,
-        VALUE,
-        OLD + VALUE,
-        OLD & VALUE,
-        OLD | VALUE,
-        OLD ^ VALUE,
-        VALUE,
-        OLD.max(VALUE),
-    ];
     let (world, kernels) = (world(bench.pe), bench.pe.kernels());
-    for (op, new) in (0..).zip(updated) {
+    for (op, atomic) in (0..).zip(Atomic::all(VALUE, OLD)) {
+        let new = AtomicU64::new(OLD);
+        atomic.apply(&new);
         let mut trial = bench.trial_in_heap();
         let args = abi::AtomicArgs {
             world,
-            word: trial.changed(bytes_of(&OLD), bytes_of(&new)),
+            word: trial.changed(bytes_of(&OLD), bytes_of(&new.into_inner())),
             old: trial.result(bytes_of(&OLD)),
             value: VALUE,
             expected: OLD,

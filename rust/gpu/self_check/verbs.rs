@@ -7,8 +7,7 @@ use fastrand::Rng;
 use super::Depth;
 use super::trial::{Bench, SMALL_GRID};
 use crate::Result;
-use crate::core::codec::Quant;
-use crate::core::codec::Wire;
+use crate::core::codec::{Quant, Wire};
 use crate::core::config::{Config, Layout, Overflow};
 use crate::core::tensor::{DType, Float};
 use crate::core::verb::{Terms, Verb};
@@ -52,7 +51,8 @@ pub(super) fn check(bench: &Bench<'_>, depth: Depth) -> Result<()> {
 
     let ids = random_ids(&mut rng, &config, NUM_TOKENS, TOP_K);
     let routing = reference::call(Terms::new(Verb::Route, config), &ids)?;
-    for (idx, (float, call)) in calls_that_move_rows(config).into_iter().enumerate() {
+    for (idx, (float, terms)) in calls_that_move_rows(config).into_iter().enumerate() {
+        let call = Call(&terms, SMALL_GRID);
         for width in depth.widths(idx) {
             let operands = routed(&routing, |_| call.random_operands(&mut rng, float, width));
             call.check(bench, &operands)?;
@@ -77,10 +77,9 @@ fn check_routes(bench: &Bench<'_>, small: Config, rng: &mut Rng) -> Result<()> {
     };
     for config in [by_expert, by_rank] {
         let ids = random_ids(rng, &config, MANY_TOKENS, TOP_K);
-        let call = Call::new(Verb::Route, config);
-        let grid = GridChoice::default();
-        Call { grid, ..call }.check(bench, &ids)?;
-        let routing = call.check(bench, &ids)?;
+        let terms = Terms::new(Verb::Route, config);
+        Call(&terms, GridChoice::default()).check(bench, &ids)?;
+        let routing = Call(&terms, SMALL_GRID).check(bench, &ids)?;
         check_positions(bench, &routing[3], config.num_ranks, MANY_TOKENS)?;
     }
     Ok(())
@@ -112,8 +111,8 @@ fn check_positions(
 }
 
 /// The compiler makes separate code for each of these.
-fn calls_that_move_rows(plain: Config) -> Vec<(Float, Call)> {
-    let mut calls = vec![Call::new(Verb::Dot, plain)];
+fn calls_that_move_rows(plain: Config) -> Vec<(Float, Terms)> {
+    let mut calls = vec![Terms::new(Verb::Dot, plain)];
     for wire in [None, Some(Wire::Fp8), Some(Wire::Fp4)] {
         for weighted in [false, true] {
             let config = Config {
@@ -121,46 +120,37 @@ fn calls_that_move_rows(plain: Config) -> Vec<(Float, Call)> {
                 wire,
                 ..plain
             };
-            calls.extend([Verb::Dispatch, Verb::Combine].map(|verb| Call::new(verb, config)));
+            calls.extend([Verb::Dispatch, Verb::Combine].map(|verb| Terms::new(verb, config)));
         }
     }
-    calls.extend(Quant::ALL[1..].iter().map(|&quant| Call {
+    calls.extend(Quant::ALL[1..].iter().map(|&quant| Terms {
         quant,
-        ..Call::new(Verb::Combine, plain)
+        ..Terms::new(Verb::Combine, plain)
     }));
     let floats = [Float::F16, Float::Bf16, Float::F32, Float::F64].into_iter();
     floats
-        .flat_map(|float| calls.iter().map(move |&call| (float, call)))
+        .flat_map(|float| calls.iter().map(move |terms| (float, terms.clone())))
         .collect()
 }
 
-#[derive(Clone, Copy)]
-struct Call {
-    verb: Verb,
-    config: Config,
-    quant: Quant,
-    grid: GridChoice,
-}
+/// A call to check, and the grid to make it on.
+struct Call<'a>(&'a Terms, GridChoice);
 
-impl Call {
-    fn new(verb: Verb, config: Config) -> Self {
-        Self {
-            verb,
-            config,
-            quant: Quant::None,
-            grid: SMALL_GRID,
-        }
-    }
-
+impl Call<'_> {
     /// One rank's operands after the routing.
     fn random_operands(&self, rng: &mut Rng, float: Float, width: usize) -> Vec<Array> {
         let arrays = [
-            (self.config.weighted, float.accumulator(), NUM_TOKENS, TOP_K),
-            (self.verb != Verb::Combine, float, NUM_TOKENS, width),
             (
-                self.verb != Verb::Dispatch,
+                self.0.config.weighted,
+                float.accumulator(),
+                NUM_TOKENS,
+                TOP_K,
+            ),
+            (self.0.verb != Verb::Combine, float, NUM_TOKENS, width),
+            (
+                self.0.verb != Verb::Dispatch,
                 float,
-                self.config.capacity,
+                self.0.config.capacity,
                 width,
             ),
         ];
@@ -170,20 +160,13 @@ impl Call {
             .collect()
     }
 
-    fn terms(&self) -> Terms {
-        Terms {
-            quant: self.quant,
-            ..Terms::new(self.verb, self.config)
-        }
-    }
-
     /// Makes this PE's part of the call, and gives the results that it must have.
     fn check(&self, bench: &Bench<'_>, operands: &PerRank) -> Result<Vec<Array>> {
         let (partners, mut trial) = (partners(bench.pe), bench.trial());
         let rank = bench.pe.pe_idx() - partners.start;
         let (inputs, outputs) = (
             &operands[rank],
-            reference::call(self.terms(), operands)?.swap_remove(rank),
+            reference::call(self.0.clone(), operands)?.swap_remove(rank),
         );
         let table = Vec::from_iter(partners.map(|pe| pe as i32));
         let members = Members::OnDevice {
@@ -191,9 +174,9 @@ impl Call {
             table: trial.operand(bytemuck::cast_slice(&table)),
         };
         let exchange = Exchange {
-            terms: &self.terms(),
+            terms: self.0,
             members,
-            grid: self.grid,
+            grid: self.1,
             num_rows: None,
             follows: false,
             operands: &placed(inputs, |bytes| trial.operand(bytes)),
@@ -207,8 +190,8 @@ impl Call {
     }
 
     fn describe(&self, operands: &[Array]) -> String {
-        let (name, last) = (self.verb.name(), &operands[operands.len() - 1].shape);
-        match (self.config.wire, self.quant) {
+        let (name, last) = (self.0.verb.name(), &operands[operands.len() - 1].shape);
+        match (self.0.config.wire, self.0.quant) {
             (Some(wire), _) => format!("{name} of {last} as {wire:?}"),
             (_, Quant::None) => format!("{name} of {last}"),
             (_, quant) => format!("{name} of {last} as {quant:?}"),

@@ -7,7 +7,7 @@ use crate::core::error::catch_panic;
 use crate::ffi::{Buffers, Call, Launch, Target};
 use crate::gpu::driver::Stream;
 use crate::gpu::handlers::stream_of;
-use crate::{Result, ensure, threads};
+use crate::{Result, ensure};
 
 /// What a call holds besides its buffers.
 pub trait Work: Send + 'static {
@@ -66,16 +66,11 @@ pub fn on_emulator(work: impl Work, call: Call<'_>) -> Result<()> {
         session.pe().device().library().is_emulator,
         "MOEWAY_HIP_LIBRARY is not the emulator"
     );
-    let call = call.defer()?;
-    threads::spawn(move || {
+    call.run_later(move |call| {
         let stream = session.program_stream.get();
         // SAFETY: the emulator's device memory is the host's, and the buffers outlive the wait.
         let queued =
             catch_panic(|| unsafe { work.queue(&session, launch, stream, call.buffers()) });
-        let outcome = queued.and(stream.synchronize());
-        // The rest of the program runs on this thread, and must not keep the heap alive.
-        drop(session);
-        call.complete_here(outcome);
-    });
-    Ok(())
+        queued.and(stream.synchronize())
+    })
 }

@@ -16,7 +16,7 @@ use requests::Requests;
 
 use super::{GpuPe, GridChoice, HeapSize, Seat, abi, join, self_check};
 use crate::gpu::driver::{Caching, DeviceMemory, OwnedStream, Pinned, Stream};
-use crate::peers::{self, Atomic, Directory, Health, HostId, Window};
+use crate::peers::{self, Atomic, Directory, Health, Window};
 use crate::shmem::{self, Memory};
 use crate::{Error, Result, ensure};
 
@@ -70,7 +70,7 @@ struct Word(AtomicU64);
 unsafe impl Zeroable for Word {}
 
 impl Session {
-    /// Does what [`shmem::Pe::init`] does, with the arrays on `gpu`. All PEs must have one.
+    /// Makes a shmem PE whose arrays are on `gpu`. All PEs must have one.
     pub fn init(
         own: usize,
         num_pes: usize,
@@ -78,26 +78,28 @@ impl Session {
         directory: Arc<dyn Directory>,
         gpu: Gpu,
     ) -> Result<Arc<shmem::Pe>> {
-        // Told before the PEs meet, so that those of several hosts learn so even if they cannot.
-        let (key, host) = (|pe| format!("gpu-seat/{pe}"), HostId::own()?);
-        if directory.lookup(&key(own))?.is_none() {
-            directory.publish(&key(own), bytemuck::bytes_of(&host))?;
-        }
-        let owner = shmem::Pe::init(own, num_pes, peers::DEFAULT_BYTES, directory.clone());
-        let check = |pe| match directory.lookup(&key(pe))? {
-            Some(theirs) if theirs != bytemuck::bytes_of(&host) => Err(Error::Rocm(format!(
+        let team = shmem::join(
+            own,
+            num_pes,
+            (peers::DEFAULT_BYTES, "a GPU"),
+            directory.clone(),
+        )?;
+        // The GPUs come first, so that PEs of several hosts learn so even if they cannot connect.
+        let seats = [Seat {
+            pe_idx: own,
+            ordinal: gpu.ordinal,
+        }];
+        let pes = join(&*directory, &seats, num_pes, HeapSize::for_shmem(heap_size));
+        let pes = pes.map_err(|error| match error {
+            Error::SeveralHosts(pe) => Error::Rocm(format!(
                 "rank {pe} is on another host, or in another container, and symmetric memory on \
                  GPUs serves one host; across hosts, use moeway.route, moeway.dispatch and \
                  moeway.combine"
-            ))),
-            None if owner.is_ok() => Err(Error::Invalid(format!(
-                "ranks disagree: rank {own} has its arrays on a GPU, but rank {pe} does not"
-            ))),
-            _ => Ok(()),
-        };
-        let checked = (0..num_pes).try_for_each(check);
-        let owner = owner.map_err(|error| checked.clone().err().unwrap_or(error))?;
-        let attached = checked.and_then(|()| Self::attach(&owner, &*directory, gpu, heap_size));
+            )),
+            _ => error,
+        })?;
+        let owner = shmem::Pe::init(team, peers::DEFAULT_BYTES)?;
+        let attached = Self::attach(&owner, &*directory, &pes, gpu.device_id);
         if let Err(error) = owner.team().or_give_up(attached) {
             // It waits for nobody once the PE has given up.
             return owner.finalize().and(Err(error));
@@ -108,27 +110,17 @@ impl Session {
     fn attach(
         owner: &Arc<shmem::Pe>,
         directory: &dyn Directory,
-        gpu: Gpu,
-        heap_size: Option<usize>,
+        pes: &[Arc<GpuPe>],
+        device_id: Option<i32>,
     ) -> Result<()> {
-        let seat = Seat {
-            pe_idx: owner.my_pe(),
-            ordinal: gpu.ordinal,
-        };
-        let pes = join(
-            directory,
-            &[seat],
-            owner.n_pes(),
-            HeapSize::for_shmem(heap_size),
-        )?;
-        let session = Self::new(owner, pes[0].clone(), gpu.device_id);
+        let session = Self::new(owner, pes[0].clone(), device_id);
         let outcome = session
             .as_ref()
             .map(|_| "init on a GPU")
             .map_err(Error::clone);
         owner.team().agree_or_fail(outcome)?;
         let session = session?;
-        self_check::on_first_connection(directory, &pes)?;
+        self_check::on_first_connection(directory, pes)?;
         let windows = (0..owner.n_pes()).map(|pe| PeerWindow {
             session: session.clone(),
             pe,
@@ -351,17 +343,7 @@ impl Window for PeerWindow {
             offset.is_multiple_of(8),
             "the word at offset {offset} is not aligned"
         );
-        // The order is that of `Op` in native/include/moeway/hardware.h.
-        let (op, value, expected) = match operation {
-            Atomic::Fetch => (0, 0, 0),
-            Atomic::Set(value) => (1, value, 0),
-            Atomic::Add(value) => (2, value, 0),
-            Atomic::And(value) => (3, value, 0),
-            Atomic::Or(value) => (4, value, 0),
-            Atomic::Xor(value) => (5, value, 0),
-            Atomic::CompareSwap { expected, value } => (6, value, expected),
-            Atomic::Max(value) => (7, value, 0),
-        };
+        let [op, value, expected] = operation.pack();
         let (pe, host) = (&self.session.pe, self.session.host.lock());
         let (world, (stream, old)) = (pe.shmem_world(), &*host);
         let args = abi::AtomicArgs {
@@ -370,7 +352,7 @@ impl Window for PeerWindow {
             old: old.device_address(),
             value,
             expected,
-            op,
+            op: op as u32,
             pe: self.pe as u32,
         };
         let grid = pe.kernels().grid(GridChoice::default(), 1);

@@ -57,16 +57,7 @@ impl Header {
                 offset,
                 operation,
             } => {
-                let (code, value, expected) = match operation {
-                    Atomic::Fetch => (0, 0, 0),
-                    Atomic::Set(value) => (1, value, 0),
-                    Atomic::Add(value) => (2, value, 0),
-                    Atomic::And(value) => (3, value, 0),
-                    Atomic::Or(value) => (4, value, 0),
-                    Atomic::Xor(value) => (5, value, 0),
-                    Atomic::Max(value) => (6, value, 0),
-                    Atomic::CompareSwap { expected, value } => (7, value, expected),
-                };
+                let [code, value, expected] = operation.pack();
                 (6, [call, offset, code, value, expected])
             }
             Message::Answer { call } => (7, [call, 0, 0, 0, 0]),
@@ -92,17 +83,7 @@ impl Header {
             6 => Message::Atomic {
                 call: a,
                 offset,
-                operation: match c {
-                    0 => Atomic::Fetch,
-                    1 => Atomic::Set(value),
-                    2 => Atomic::Add(value),
-                    3 => Atomic::And(value),
-                    4 => Atomic::Or(value),
-                    5 => Atomic::Xor(value),
-                    6 => Atomic::Max(value),
-                    7 => Atomic::CompareSwap { expected, value },
-                    _ => return None,
-                },
+                operation: *Atomic::all(value, expected).get(c as usize)?,
             },
             7 => Message::Answer { call: a },
             _ => return None,

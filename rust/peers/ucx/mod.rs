@@ -20,6 +20,7 @@ mod service;
 mod sys;
 mod worker;
 
+pub use environment::GUARD as ENVIRONMENT_GUARD;
 pub use interface::Interface;
 pub use library::{Library, library};
 pub use network::Network;

@@ -70,5 +70,5 @@ def _time_planning(shape: Shape, num_ranks: int, rounds: int) -> float:
     capacity = 2 * num_tokens * top_k
     config = Config(("ep",), num_ranks, num_experts, capacity, 1, "expert", "error", "native")
     ids = np.random.default_rng(0).integers(0, num_experts, (num_ranks, num_tokens * top_k))
-    packed = _native.pack_config(config, 1)
+    packed = config.pack(1)
     return _native.time_planning(packed, ids.tolist(), top_k, RANKS_PER_HOST, 10 * rounds)
