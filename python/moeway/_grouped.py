@@ -54,6 +54,9 @@ def grouped_matmul(rows: jax.Array, weights: jax.Array, group_sizes: jax.Array) 
         `[capacity, outputs]` in the promoted dtype, with zeros after the last group.
     """
     rows, weights = _checks.array("rows", rows), _checks.array("weights", weights)
+    if isinstance(group_sizes, np.ndarray) and group_sizes.dtype in (np.int64, np.uint64):
+        # JAX would keep only the low 32 bits.
+        group_sizes = group_sizes.clip(0, np.iinfo(np.int32).max)
     sizes = _checks.array("group_sizes", group_sizes)
     _checks.summable("rows", rows)
     _checks.summable("weights", weights)
@@ -64,7 +67,8 @@ def grouped_matmul(rows: jax.Array, weights: jax.Array, group_sizes: jax.Array) 
             "grouped_matmul takes [capacity, inputs], [experts, inputs, outputs] and [experts], "
             f"not {rows.shape}, {weights.shape} and {sizes.shape}"
         )
-    operands = unify([sizes.astype(jnp.int32), rows, weights], ())
+    sizes = jnp.clip(sizes, 0, min(len(rows), jnp.iinfo(sizes.dtype).max)).astype(jnp.int32)
+    operands = unify([sizes, rows, weights], ())
     with jax.named_scope("moeway.grouped_matmul"):
         return grouped_p.bind(*operands, gives="out", dtype=_promote(rows, weights))
 
@@ -113,7 +117,10 @@ def _batch(operands: Sequence[Any], dims: Sequence[int | None], **params: Any) -
 
 
 def _bounds(sizes: jax.Array, num_rows: int) -> tuple[jax.Array, jax.Array]:
-    ends = jnp.minimum(jnp.cumsum(jnp.clip(sizes, 0, num_rows), dtype=jnp.int32), num_rows)
+    # A plain running sum could wrap around. Two numbers of rows always fit in uint32.
+    sizes = jnp.clip(sizes, 0, num_rows).astype(jnp.uint32)
+    ends = jax.lax.associative_scan(lambda a, b: jnp.minimum(a + b, num_rows), sizes)
+    ends = ends.astype(jnp.int32)
     return ends - jnp.diff(ends, prepend=0), ends
 
 

@@ -12,7 +12,7 @@ import jax
 
 from moeway import _native
 from moeway._backends.gpu import install as rocm_install
-from moeway._jax import census
+from moeway._jax import census, pool
 
 OLDEST_JAX = (0, 9, 1)
 
@@ -41,6 +41,7 @@ def find_rocm() -> None:
 
 def register_hooks() -> None:
     """Lets Ctrl-C and the interpreter's exit end a wait, and an error wait for host callbacks."""
+    pool.widen()
     _native.set_census(census)
     # A program with a handler of its own, say to save a checkpoint, wants its step to finish.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:

@@ -27,6 +27,9 @@ const LOOKER: &std::ffi::CStr = c"moeway-settle";
 
 /// What the interpreter knows of the programs of this process.
 pub trait Census: Send + Sync {
+    /// The ids of the threads that Python has started.
+    fn python_threads(&self) -> Vec<u32>;
+
     /// Whether one is in a host callback, where it may sleep and yet not be idle.
     fn is_in_callback(&self) -> bool;
 
@@ -144,15 +147,50 @@ fn is_running(pids: &[u32], any_thread: bool) -> bool {
     let tasks = pids
         .iter()
         .flat_map(|pid| fs::read_dir(format!("/proc/{pid}/task")));
-    tasks.flatten().flatten().any(|thread| {
-        // The line reads "tid (name) state ...".
-        let stat = fs::read_to_string(thread.path().join("stat")).unwrap_or_default();
-        stat.rsplit_once(") ").is_some_and(|(name, state)| {
-            let runs_programs = ["XLA", "moeway-call", "moeway-work"]
-                .iter()
-                .any(|it| name.contains(it));
-            let is_looker = name.as_bytes().ends_with(LOOKER.to_bytes());
-            state.starts_with(['R', 'D']) && (runs_programs || any_thread && !is_looker)
+    let stats = tasks
+        .flatten()
+        .flatten()
+        .flat_map(|task| fs::read_to_string(task.path().join("stat")));
+    let threads = Vec::from_iter(stats.filter_map(|line| Thread::read(&line)));
+    let runs_programs = |thread: &Thread| {
+        // JAX 0.9.1 leaves one of XLA's two pools without a name, but starts both together.
+        let is_twin = |other: &Thread| {
+            other.name.contains("XLAEigen") && other.born.abs_diff(thread.born) < 10
+        };
+        let is_pythons = || {
+            CENSUS
+                .get()
+                .is_some_and(|it| it.python_threads().contains(&thread.id))
+        };
+        ["XLA", "moeway-call", "moeway-work"]
+            .iter()
+            .any(|name| thread.name.contains(name))
+            || threads.iter().any(is_twin) && !is_pythons()
+    };
+    let mut running = threads
+        .iter()
+        .filter(|it| it.is_running && it.name.as_bytes() != LOOKER.to_bytes());
+    running.any(|thread| any_thread || runs_programs(thread))
+}
+
+struct Thread {
+    id: u32,
+    name: String,
+    is_running: bool,
+    /// When it started, in hundredths of a second.
+    born: u64,
+}
+
+impl Thread {
+    /// The line reads "id (name) state ...", and only the name can hold a parenthesis.
+    fn read(line: &str) -> Option<Self> {
+        let (id, rest) = line.split_once(" (")?;
+        let (name, fields) = rest.rsplit_once(") ")?;
+        Some(Self {
+            id: id.parse().ok()?,
+            name: name.into(),
+            is_running: fields.starts_with(['R', 'D']),
+            born: fields.split(' ').nth(19)?.parse().ok()?,
         })
-    })
+    }
 }

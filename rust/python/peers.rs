@@ -54,15 +54,22 @@ fn end_waits_on_ctrl_c() {
 struct PyCensus(Py<PyAny>);
 
 impl PyCensus {
-    fn ask(&self, question: &'static str) -> bool {
+    fn ask<T: Default + for<'py> FromPyObjectOwned<'py, Error = PyErr>>(
+        &self,
+        question: &'static str,
+    ) -> T {
         in_python(question, |py| {
             self.0.call_method0(py, question)?.extract(py)
         })
-        .unwrap_or(false)
+        .unwrap_or_default()
     }
 }
 
 impl Census for PyCensus {
+    fn python_threads(&self) -> Vec<u32> {
+        self.ask("python_threads")
+    }
+
     fn is_in_callback(&self) -> bool {
         self.ask("is_in_callback")
     }

@@ -9,9 +9,9 @@ use pyo3::prelude::*;
 use super::peers::PyDirectory;
 use crate::core::error::catch_panic;
 use crate::gpu::{Gpu, Session, library};
-use crate::peers::{self, Directory, Notices};
+use crate::peers;
 use crate::shmem::{Handle, Operation, Pe, Request, join};
-use crate::{Error, Result, core::config::Place, ensure, mori, settings};
+use crate::{Result, core::config::Place, ensure, mori, settings};
 
 /// A handle as Python holds it.
 type Words = [u32; 8];
@@ -25,45 +25,6 @@ pub(super) fn waiting<T: Send>(
         py.check_signals()?;
         Err(error.into())
     })
-}
-
-/// The directory behind a unique id.
-#[pyclass(name = "ShmemNotices", frozen)]
-struct PyNotices(Notices);
-
-#[pymethods]
-impl PyNotices {
-    #[new]
-    fn new() -> Result<Self> {
-        Notices::create().map(Self)
-    }
-
-    #[staticmethod]
-    fn open(card: &[u8]) -> Result<Option<Self>> {
-        let card = bytemuck::try_pod_read_unaligned(card)
-            .map_err(|_| Error::Invalid("another release of moeway made the unique id".into()))?;
-        Ok(Notices::open(card)?.map(Self))
-    }
-
-    fn card(&self) -> Vec<u8> {
-        bytemuck::bytes_of(&self.0.card()).to_vec()
-    }
-
-    fn publish(&self, key: &str, value: &[u8]) -> Result<()> {
-        self.0.publish(key, value)
-    }
-
-    fn lookup(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        self.0.lookup(key)
-    }
-
-    fn spend(&self) -> Result<()> {
-        self.0.spend()
-    }
-
-    fn is_spent(&self) -> bool {
-        self.0.is_spent()
-    }
 }
 
 /// A PE. Its memory stays mapped as long as this object, even after `finalize`.
@@ -230,6 +191,5 @@ fn mori_unpack_config(packed: Vec<i32>, must_be_usable: bool) -> Result<Vec<i32>
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     add_functions!(module, mori_unpack_config);
-    module.add_class::<PyNotices>()?;
     module.add_class::<PyPe>()
 }

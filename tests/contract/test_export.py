@@ -1,20 +1,22 @@
-"""`jax.export`, and a program that an earlier release exported.
+"""`jax.export`, and the programs that an earlier release exported.
 
-The fixture is never regenerated: users' saved programs cannot be either. It holds `everything`
-for two ranks, and `python -m contract.test_export FILE`, run in tests/, writes another.
+The fixtures are never regenerated: users' saved programs cannot be either. Each holds `everything`
+for two ranks, as release 0.1.0 exported it from one process, from two, with `backend="xla"`, for
+ROCm, and on the emulator. `python -m contract.test_export FILE`, run in tests/, writes another.
 """
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
 import moeway
-from support import harness, model, reference
+from support import harness, launch, model, reference
 
-FIXTURE = Path(__file__).with_name("exported-0.1.0") / "one_process.jax"
+FIXTURES = Path(__file__).with_name("exported-0.1.0")
 OPTIONS = {"capacity": 12, "alignment": 2, "on_overflow": "drop"}
 
 
@@ -33,10 +35,10 @@ def export(num_ranks):
     return jax.export.export(program.jitted, disabled_checks=checks)(*operands).serialize()
 
 
-def check(serialized, num_ranks):
+def check(serialized, num_ranks, edit=lambda exported: exported):
     x, ids, weights, _ = model.operands(1, num_ranks)
     operands = harness.put((x, ids, weights), harness.mesh(ep=num_ranks))
-    got = jax.export.deserialize(bytearray(serialized)).call(*operands)
+    got = edit(jax.export.deserialize(bytearray(serialized))).call(*operands)
     routing, rows, out, to_rows, to_weights = harness.fetch(got)
     plan = reference.route(ids, num_ranks, num_experts=2 * num_ranks, **OPTIONS)
     harness.assert_routing(routing, plan)
@@ -50,9 +52,21 @@ def test_an_exported_program_runs_after_serialisation():
     check(export(harness.num_ranks()), harness.num_ranks())
 
 
+def check_fixtures(*names):
+    for name in names:
+        # XLA's back end adds in another order.
+        with mock.patch.object(harness, "EXACT", name != "xla"):
+            check((FIXTURES / f"{name}.jax").read_bytes(), 2)
+
+
 @pytest.mark.once
-def test_the_program_that_release_0_1_0_exported_still_runs():
-    check(FIXTURE.read_bytes(), 2)
+def test_the_programs_that_release_0_1_0_exported_run_in_one_process():
+    check_fixtures("one_process", "two_processes", "xla")
+
+
+@pytest.mark.once
+def test_the_programs_that_release_0_1_0_exported_run_in_two_processes():
+    launch.run(check_fixtures, "one_process", "two_processes", "xla")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """What a process listens on, and what happens with a wrong interface or without UCX."""
 
 import contextlib
+import ctypes
 import logging.handlers
 import os
 import re
 import signal
 import socket
+import threading
+import time
 from pathlib import Path
 
 import jax
@@ -13,7 +16,7 @@ import numpy as np
 import pytest
 
 import moeway
-from moeway import shmem
+from moeway import _native, shmem
 from moeway._backends.cpu import hosts as cpu_hosts
 from support import harness, hosts, launch
 
@@ -139,3 +142,27 @@ def lower_alone():
 
 def test_with_the_coordinator_on_loopback_a_lowering_waits_for_nobody():
     assert "@moeway_route" in launch.run(lower_alone)[0]
+
+
+def load_ucx_while_a_thread_sets_variables():
+    libc, done, names = ctypes.CDLL(None), threading.Event(), []
+    libc.getenv.restype = ctypes.c_char_p
+
+    def set_variables():
+        while not done.wait(1e-5):
+            names.append(f"MOEWAY_TEST_{len(names)}")
+            os.environ[names[-1]] = "set"
+
+    (thread := threading.Thread(target=set_variables)).start()
+    while len(names) < 10:
+        time.sleep(0.001)
+    _native.ucx_library()
+    done.set()
+    thread.join()
+    assert all(libc.getenv(name.encode()) == b"set" for name in names)
+    assert libc.getenv(b"UCX_MEM_EVENTS") is None
+
+
+def test_loading_ucx_loses_no_variable_that_another_thread_sets_and_leaves_none_of_its_own():
+    with hosts.make(1):
+        launch.alone(load_ucx_while_a_thread_sets_variables)

@@ -145,3 +145,22 @@ def test_mistakes_are_named():
     )
     with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="do not give"):
         jax.block_until_ready(wrong_result(sizes, rows, weights))
+
+
+def test_sizes_whose_sum_passes_int32_are_cut_off_at_the_last_row():
+    num_groups, num_rows = 2**15 + 1, 2**16
+    sizes = np.full(num_groups, num_rows, np.int32)
+    rows, weights = np.ones((num_rows, 1), np.float32), np.ones((num_groups, 1, 1), np.float32)
+    out, to_rows, to_weights = jax.jit(with_gradients)(rows, weights, rows, sizes)
+    assert (out == 1).all() and (to_rows == 1).all()
+    assert to_weights[0, 0, 0] == num_rows and not to_weights[1:].any()
+
+
+@pytest.mark.parametrize("size", [np.int64(2**32), np.uint64(2**63), np.uint32(2**31)])
+def test_a_size_that_does_not_fit_in_int32_takes_all_the_rows_that_are_left(size):
+    rows, weights = operands(6, 2, 2)
+    sizes = np.array([1, size, 1], size.dtype)
+    want = moeway.grouped_matmul(rows, weights, np.int32([1, 5, 0]))
+    np.testing.assert_array_equal(moeway.grouped_matmul(rows, weights, sizes), want)
+    with jax.enable_x64():
+        np.testing.assert_array_equal(moeway.grouped_matmul(rows, weights, jnp.array(sizes)), want)

@@ -220,6 +220,17 @@ def test_what_is_left_out_comes_back_as_none():
     run(body, 1)
 
 
+@pytest.mark.parametrize("index", [np.int64(2**32), np.int64(-(2**32)), np.uint64(2**63)])
+def test_a_numpy_index_that_does_not_fit_in_32_bits_is_skipped(index):
+    def body(config):
+        rows, ids = drop_in.inputs(config, [2])[0][0], np.full((2, 4), index)
+        ids[1, 2] = 1
+        _, got_ids, count, *_ = mori.jax.EpDispatchCombineOp(config).dispatch(rows, None, None, ids)
+        assert count == 1 and got_ids[0].tolist() == [-1, -1, 1, -1]
+
+    run(body, 1)
+
+
 def test_the_cap_is_on_the_total_and_overflow_is_an_error_on_all_ranks():
     def body(config):
         op = mori.jax.EpDispatchCombineOp(config)

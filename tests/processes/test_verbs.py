@@ -58,7 +58,7 @@ def meshes_of_some_devices_take_turns():
             harness.assert_same_bits(np.asarray(shard.data), expected(x, ids, 2)[shard.index])
 
 
-def xla_neither_merges_nor_hoists_a_post():
+def identical_calls_and_one_that_a_loop_repeats_meet_their_peers():
     def layer(x, ids):
         routing = harness.route(ids, num_experts=4)
         twice = moeway.dispatch(x, routing) + moeway.dispatch(x, routing)
@@ -152,7 +152,7 @@ def all_in_one_job():
     batches_beside_other_calls_meet_the_right_ones()
     one_process_recompiles()
     meshes_of_some_devices_take_turns()
-    xla_neither_merges_nor_hoists_a_post()
+    identical_calls_and_one_that_a_loop_repeats_meet_their_peers()
     a_small_heap_serves_a_long_loop_beside_an_open_call()
     exhaustion_is_an_error_for_all_and_loses_nothing()
     a_call_that_half_fits_leaves_room_for_the_next()
@@ -163,9 +163,6 @@ def test_matching_memory_and_shared_errors():
     launch.run(all_in_one_job, processes=2, devices=2, env={"MOEWAY_HEAP_SIZE": "4M"})
 
 
-@pytest.mark.skipif(
-    jax.__version__ != "0.9.1", reason="later ones stall in any gather between unlike programs"
-)
 def test_ranks_that_disagree_get_the_same_error():
     launch.run(ranks_that_disagree_get_the_same_error, processes=2, devices=2)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from moeway import shmem
+from moeway._jax import private
 from support import harness, pes
 from support.nesting import WRAPPERS
 
@@ -273,3 +274,22 @@ def test_the_error_of_a_program_that_nobody_waits_for_is_logged(caplog):
 
     pes.run(body, 1)
     assert "shmem.put: rank 0: there is no PE 7 among 1" in caplog.text
+
+
+def test_a_jax_that_has_renamed_its_hoisting_pass_is_refused_and_not_obeyed(monkeypatch):
+    def body(_):
+        counter = shmem.malloc(1, np.int64)
+
+        def loss(x):
+            def step(x, _):
+                shmem.atomic_add(counter, 1, 0)
+                return x * x, None
+
+            return jax.lax.scan(step, x, length=3)[0]
+
+        with pytest.raises(NotImplementedError, match=r"cannot keep moeway_shmem inside a loop"):
+            jax.jit(jax.grad(loss)).trace(1.0)
+
+    # JAX itself goes on using the pass, but moeway no longer finds it.
+    monkeypatch.setattr(private, "control_flow", None)
+    pes.run(body, 1)

@@ -22,7 +22,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support import TESTS
+from support import TESTS, zygote
 
 _POLL_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
@@ -32,7 +32,7 @@ class Job:
     """Running processes. Every wait ends at the job's deadline, with all output in the error."""
 
     def __init__(self, folder, timeout):
-        #: The `subprocess.Popen` of each process, to kill or stop.
+        #: Each process, with the methods of a `subprocess.Popen` to kill or stop it.
         self.processes = []
         #: A temporary folder that goes with the job.
         self.folder = folder
@@ -143,14 +143,19 @@ def start(
             for idx in range(processes):
                 own = {"PYTHONPATH": path, "MOEWAY_TEST_PROCESS": str(idx)}
                 extra = env(idx) if callable(env) else env or {}
+                variables, log = {**inherited, **own, **extra}, job.folder / f"{idx}.log"
+                log.touch()
+                if not prefix and zygote.can_serve(variables):
+                    job.processes.append(zygote.start("support.launch", folder, variables, log))
+                    continue
                 command = [sys.executable, "-u", "-m", "support.launch", folder]
-                with (job.folder / f"{idx}.log").open("wb") as log:
+                with log.open("wb") as output:
                     process = subprocess.Popen(
                         [*(prefix(idx) if prefix else []), *command],
-                        env={**inherited, **own, **extra},
+                        env=variables,
                         stdin=subprocess.DEVNULL,
-                        stdout=log,
-                        stderr=log,
+                        stdout=output,
+                        stderr=output,
                         start_new_session=True,
                     )
                 job.processes.append(process)

@@ -191,3 +191,22 @@ fn a_peer_can_reserve_and_discard_pages() {
     owned.get(4095, &mut bytes).unwrap();
     assert_eq!(bytes, [1, 0]);
 }
+
+#[test]
+fn puts_that_race_on_one_offset_leave_only_bytes_that_one_of_them_wrote() {
+    const LEN: usize = 70_001;
+    let segment = Segment::create(1 << 20).unwrap();
+    thread::scope(|scope| {
+        for byte in [0x55, 0xaa] {
+            let segment = &segment;
+            scope.spawn(move || {
+                let mut seen = vec![0; LEN];
+                for _ in 0..200 {
+                    segment.put(3, &[byte; LEN]).unwrap();
+                    segment.get(3, &mut seen).unwrap();
+                    assert!(seen.iter().all(|seen| [0x55, 0xaa].contains(seen)));
+                }
+            });
+        }
+    });
+}

@@ -10,6 +10,7 @@ mod heap;
 mod kernels;
 mod launch;
 mod lobby;
+mod meeting;
 mod plan;
 mod threads;
 mod ucx;

@@ -1,6 +1,6 @@
 """What the programs of this process are doing. An error asks, to find a safe moment to be raised.
 
-Both functions run on a thread of moeway's.
+These functions run on a thread of moeway's.
 """
 
 import sys
@@ -10,10 +10,19 @@ import traceback
 import jax
 
 
+def _own_threads() -> list[threading.Thread]:
+    # Python makes a dummy for a foreign thread that asks who it is.
+    return [thread for thread in threading.enumerate() if type(thread).__name__ != "_DummyThread"]
+
+
+def python_threads() -> list[int]:
+    """The system's ids of the threads that Python has started."""
+    return [thread.native_id for thread in _own_threads() if thread.native_id]
+
+
 def is_in_callback() -> bool:
     """Whether one of XLA's threads is in a host callback."""
-    # Python makes a dummy for a foreign thread that asks who it is.
-    own = {t.ident for t in threading.enumerate() if type(t).__name__ != "_DummyThread"}
+    own = {thread.ident for thread in _own_threads()}
     foreign = (frame for ident, frame in sys._current_frames().items() if ident not in own)
     roots = ([*traceback.walk_stack(frame)][-1][0] for frame in foreign)
     return any(root.f_globals.get("__name__", "").startswith("jax.") for root in roots)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import compiler, core, dispatch, distributed, effects
+from jax._src import compiler, core, dispatch, distributed, effects, lib
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import control_flow
 
@@ -128,6 +128,20 @@ def before_compiling(edit: Callable[[Any, Sequence[jax.Device]], Any]) -> bool:
 
     compiler.compile_or_get_cached = edit_and_compile  # type: ignore[assignment]
     return True
+
+
+def around_making_the_cpu_client(wrap: Callable[[Callable[[], Any], int, int | None], Any]) -> None:
+    """Makes JAX call `wrap(make, processes, devices)` for its CPU client, if JAX allows."""
+    module = getattr(lib, "xla_client", None)
+    if (make := getattr(module, "make_cpu_client", None)) is None:
+        return
+
+    @functools.wraps(make)
+    def make_wrapped(*args: Any, **options: Any) -> Any:
+        counts = options.get("num_nodes", 1), options.get("num_devices")
+        return wrap(lambda: make(*args, **options), *counts)
+
+    module.make_cpu_client = make_wrapped  # type: ignore[union-attr]
 
 
 def keep_in_loops(primitive: core.Primitive) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from moeway import _native, shmem
@@ -72,7 +73,7 @@ class EpDispatchCombineOp:
             )
         operands = [
             rows,
-            _int32_ids(_matrix("indices", indices, num_tokens, top_k)),
+            _ids(indices, num_tokens, top_k),
             _matrix("weights", weights, num_tokens, top_k).astype(jnp.float32),
             _matrix("scales", scales if config.scale_dim else None, num_tokens, config.scale_dim),
         ]
@@ -101,7 +102,7 @@ class EpDispatchCombineOp:
         rows, top_k = _matrix("input", input, None, config.hidden_dim), config.num_experts_per_token
         if not jnp.issubdtype(rows.dtype, jnp.floating):
             raise TypeError(f"combine sums floating-point rows, not {rows.dtype}")
-        ids = _int32_ids(_matrix("indices", indices, None, top_k))
+        ids = _ids(indices, None, top_k)
         operands = [
             rows if rows.dtype in FLOATS else rows.astype(jnp.float32),
             _matrix("weights", weights, None, top_k).astype(jnp.float32),
@@ -138,7 +139,12 @@ def _matrix(name: str, value: Any, num_rows: int | None, width: int) -> jax.Arra
     return array
 
 
-def _int32_ids(ids: jax.Array) -> jax.Array:
+def _ids(value: Any, num_rows: int | None, top_k: int) -> jax.Array:
+    """The indices as int32, with -1 for one that does not fit."""
+    if isinstance(value, np.ndarray) and value.dtype in (np.int64, np.uint64):
+        # Without `jax_enable_x64`, JAX would keep only the low 32 bits.
+        value = np.where(value.astype(np.int32) == value, value.astype(np.int32), -1)
+    ids = _matrix("indices", value, num_rows, top_k)
     if not jnp.issubdtype(ids.dtype, jnp.integer):
         raise TypeError(f"indices must be integers, not {ids.dtype}")
     narrow = ids.astype(jnp.int32)

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 
 import jax
 
-from moeway import _native
 from moeway._jax import private
+from moeway.shmem._notices import CARD, Notices
 
-_MAGIC = b"moeway-id-1:"
+_MAGIC = b"moeway-id-2:"
 _ID_BYTES = 128
-#: Each id holds two descriptors until it is used, so ids that nobody uses must not pile up.
+#: Each id holds a descriptor until it is used, so ids that nobody uses must not pile up.
 _MAX_UNUSED_IDS = 64
 
 _lock = threading.Lock()
-_made: list[_native.ShmemNotices] = []
+_made: list[Notices] = []
 _in_process: dict[str, bytes] = {}
 
 
@@ -28,9 +28,8 @@ def get_unique_id() -> bytes:
     They work for the same user on this host, and on other hosts for the processes of this one's
     `jax.distributed` job.
     """
-    notices = _native.ShmemNotices()
-    card = notices.card()
-    unique_id = (_MAGIC + bytes([len(card)]) + card).ljust(_ID_BYTES, b"\0")
+    notices = Notices.create()
+    unique_id = (_MAGIC + notices.card).ljust(_ID_BYTES, b"\0")
     if private.distributed_place():
         _store_of(unique_id).publish("made", b"1")
     with _lock:
@@ -45,8 +44,7 @@ def by_unique_id(unique_id: bytes) -> Iterator[private.Directory]:
     unique_id = bytes(memoryview(unique_id))
     if len(unique_id) != _ID_BYTES or not unique_id.startswith(_MAGIC):
         raise ValueError("unique_id is not the 128 bytes that shmem.get_unique_id() returned")
-    card = unique_id[len(_MAGIC) + 1 :][: unique_id[len(_MAGIC)]]
-    notices = _native.ShmemNotices.open(card)
+    notices = Notices.open(unique_id[len(_MAGIC) :][: CARD.size])
     directories: list[private.Directory] = [notices] if notices else []
     if private.distributed_place() and _store_of(unique_id).lookup("made"):
         directories.append(_store_of(unique_id))

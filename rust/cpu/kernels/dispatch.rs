@@ -11,6 +11,8 @@ use crate::core::tensor::{cast, cast_mut};
 
 /// Results of this size, over a whole group, would not stay in the cache for the experts anyway.
 const STREAMED_BYTES: usize = 64 << 20;
+/// The same where rows come from other processes, whose copies of them need the cache too.
+const STREAMED_BYTES_BETWEEN_PROCESSES: usize = 16 << 20;
 /// Narrower rows are not worth sorting by token.
 const MIN_SORTED_ROW_BYTES: usize = 512;
 
@@ -87,8 +89,12 @@ impl<'a> Receiver<'a> {
         });
 
         let is_wide = row_bytes >= MIN_SORTED_ROW_BYTES;
-        let is_streamed = is_wide && used.len() * self.group.len() >= STREAMED_BYTES;
         let mut arrays = self.group.iter().filter_map(|offer| offer.get(part));
+        let limit = match arrays.clone().any(|rows| rows.numbers.is_some()) {
+            true => STREAMED_BYTES_BETWEEN_PROCESSES,
+            false => STREAMED_BYTES,
+        };
+        let is_streamed = is_wide && used.len() * self.group.len() >= limit;
         let by_token = is_streamed || is_wide && arrays.any(|x| x.encoding != Encoding::Plain);
         let write_run = move |first_row: usize, run: &mut [u8]| {
             pages::prepare(run);

@@ -11,7 +11,6 @@ import numpy as np
 
 from moeway._cli.bench.workload import LAYERS, Shape
 
-
 #: The turns before those that are timed.
 _WARM_UPS = 2
 

@@ -7,7 +7,7 @@
 use super::{Crossing, Topic};
 use crate::core::codec::Codec;
 use crate::core::plan::{NOWHERE, Slot};
-use crate::core::tensor::{Shape, Tensor, TensorMut, cast, cast_mut};
+use crate::core::tensor::{Shape, Tensor, TensorMut, cast};
 use crate::core::verb::{Verb, float};
 use crate::cpu::exchange::local::Rank;
 use crate::cpu::exchange::parcel::{self, CHUNK_BYTES, Parcel};
@@ -180,12 +180,6 @@ impl Crossing<'_> {
         Ok(cast(slots)?.iter().map(keep).collect())
     }
 
-    /// The positions among a token's `slots` of those that the reply of `relay` stands for.
-    fn positions_at(&self, relay: usize, slots: &[Slot]) -> impl Iterator<Item = usize> {
-        let host = Some(self.topology.host_of(relay));
-        (0..slots.len()).filter(move |&idx| self.topology.host_of_slot(slots[idx]) == host)
-    }
-
     /// Sums this host's rows and the partial sums, which stand in as the offers of their relays.
     fn add_partial_sums(
         &self,
@@ -200,9 +194,11 @@ impl Crossing<'_> {
         let mut replaced = Vec::new();
         for &(relay, rows) in replies {
             offers[relay] = vec![rows];
+            let host = Some(self.topology.host_of(relay));
             for &token in rows.numbers.unwrap_or_default() {
                 let first = token as usize * top_k;
-                for idx in self.positions_at(relay, &all[first..][..top_k]).take(1) {
+                let is_there = |&slot| self.topology.host_of_slot(slot) == host;
+                if let Some(idx) = all[first..][..top_k].iter().position(is_there) {
                     slots[first + idx] = [relay as i32, token as i32];
                     replaced.push(first + idx);
                 }
@@ -220,7 +216,7 @@ impl Crossing<'_> {
         })
     }
 
-    /// Works out the products of this host's slots, and copies those of the others from the replies.
+    /// Works out the products of this host's slots, and takes those of the others from the replies.
     fn merge_products(
         &self,
         own: &Participant<'_>,
@@ -228,21 +224,17 @@ impl Crossing<'_> {
         replies: &[(usize, Rows<'_>)],
         TensorMut { shape, bytes }: TensorMut<'_>,
     ) -> Result<()> {
-        let (table, top_k) = (own.operands[1], own.sizes.top_k);
-        let (all, slots) = (cast(table.bytes)?, self.only_here(table.bytes)?);
-        let here = Tensor {
-            bytes: bytemuck::cast_slice(&slots),
-            ..table
-        };
-        compute(own, &[here], offers, TensorMut { shape, bytes })?;
-        with_element!(float(shape)?, Product => for (relay, rows) in replies {
+        let (mut table, slots) = (own.operands[1], self.only_here(own.operands[1].bytes)?);
+        table.bytes = bytemuck::cast_slice(&slots);
+        compute(own, &[table], offers, TensorMut { shape, bytes })?;
+        for (_, rows) in replies {
             for &token in rows.numbers.unwrap_or_default() {
-                let (first, products) = (token as usize * top_k, cast(rows.stored(token as usize)?)?);
-                for idx in self.positions_at(*relay, &all[first..][..top_k]) {
-                    cast_mut::<Product>(bytes)?[first + idx] = products[idx];
-                }
+                // Each host leaves all bits of the other hosts' products zero.
+                let out = bytes[token as usize * rows.row_bytes..].iter_mut();
+                out.zip(rows.stored(token as usize)?)
+                    .for_each(|(out, byte)| *out |= byte);
             }
-        });
+        }
         Ok(())
     }
 }
