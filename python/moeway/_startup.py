@@ -12,7 +12,6 @@ import jax
 
 from moeway import _native
 from moeway._backends.gpu import install as rocm_install
-from moeway._jax import census, pool
 
 OLDEST_JAX = (0, 9, 1)
 
@@ -41,6 +40,8 @@ def find_rocm() -> None:
 
 def register_hooks() -> None:
     """Lets Ctrl-C and the interpreter's exit end a wait, and an error wait for host callbacks."""
+    from moeway._jax import census, pool  # An old JAX may lack what these import.
+
     pool.widen()
     _native.set_census(census)
     # A program with a handler of its own, say to save a checkpoint, wants its step to finish.

@@ -4,6 +4,9 @@ use std::error::Error;
 use std::path::Path;
 
 const HEADER: &str = "vendor/xla_ffi/xla/ffi/api/c_api.h";
+/// The functions of XLA's table that the bindings leave without a signature.
+const UNUSED: &str = "Error_GetMessage|Handler_Register|Type_Register|ExecutionContext_Get|\
+                      DeviceMemory_Allocate|DeviceMemory_Free|ThreadPool_Schedule|ThreadPool_NumThreads";
 
 pub fn regenerate() -> Result<(), Box<dyn Error>> {
     match std::env::var("MOEWAY_UCX_HEADER") {
@@ -16,9 +19,17 @@ fn xla() -> Result<(), Box<dyn Error>> {
     if !Path::new(HEADER).is_file() {
         return Err(format!("{HEADER} is missing: run `make vendor`").into());
     }
+    let placeholder = |name| format!("type XLA_FFI_{name} = Option<unsafe extern \"C\" fn()>;");
+    let placeholders = Vec::from_iter(UNUSED.split('|').map(placeholder));
     bindgen::builder()
         .header(HEADER)
         .allowlist_item("XLA_FFI_.*")
+        // Later versions lay some of these out differently, and no handler needs any of them.
+        .blocklist_type(format!(
+            "XLA_FFI_({UNUSED})(_Args)?|XLA_FFI_(Handler_Bundle|Task)"
+        ))
+        .blocklist_var(format!("XLA_FFI_({UNUSED})_Args_STRUCT_SIZE"))
+        .raw_line(placeholders.join("\n"))
         .blocklist_function(".*")
         .prepend_enum_name(false)
         .generate_comments(false)

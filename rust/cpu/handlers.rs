@@ -24,6 +24,7 @@ use crate::ffi::{Call, Deferred, Launch, Memory, Target};
 use crate::peers::Meeting;
 use crate::{Error, Result, ensure, settings, target, threads, verb_targets};
 
+const PRODUCT: &str = "moeway.grouped_matmul";
 /// How long XLA's thread looks out for the other processes. It is about what two hand-overs to
 /// another thread would cost.
 const PATIENCE: Duration = Duration::from_micros(200);
@@ -36,23 +37,15 @@ static MATCHER: Mutex<Matcher> = Mutex::new(Matcher::new());
 
 /// The targets for the CPU platform.
 pub fn targets() -> Vec<Target> {
-    let others = [
-        target!("moeway_check", Memory::Host, Verb::Route.name(), check),
-        target!(
-            "moeway_grouped_matmul",
-            Memory::Host,
-            "moeway.grouped_matmul",
-            |mut call| {
-                let (operands, mut results) = call.tensors()?;
-                grouped_matmul(&operands, &mut results)
-            }
-        ),
-    ];
-    [
-        &verb_targets!("moeway_", Memory::Host, |verb, call| execute(verb, call, 1))[..],
-        &others,
-    ]
-    .concat()
+    let verbs = verb_targets!("moeway_", Memory::Host, |verb, call| execute(verb, call, 1));
+    let check = target!("moeway_check", Memory::Host, Verb::Route.name(), check);
+    let product = target!("moeway_grouped_matmul", Memory::Host, PRODUCT, multiply);
+    [&verbs[..], &[check, product]].concat()
+}
+
+fn multiply(mut call: Call<'_>) -> Result<()> {
+    let (operands, mut results) = call.tensors()?;
+    grouped_matmul(&operands, &mut results)
 }
 
 /// The config of a call, and the position in the mesh that its first operand gives.
@@ -75,7 +68,7 @@ fn check(mut call: Call<'_>) -> Result<()> {
     match fault::raise_packed(&config, cast(operands[1].bytes)?) {
         Ok(()) => Ok(()),
         Err(error) => call.run_later(|_| {
-            settle::wait_until_idle(&[std::process::id()]);
+            settle::wait_until_idle();
             Err(error)
         }),
     }
@@ -84,12 +77,12 @@ fn check(mut call: Call<'_>) -> Result<()> {
 /// One device's call.
 struct Guest {
     call: Deferred,
-    verb: Verb,
-    config: Config,
+    terms: Terms,
     mesh_idx: usize,
     /// The position of the first operand that the verb itself takes.
     first_operand: usize,
-    spans_processes: bool,
+    /// Its site, if the mesh spans processes.
+    site: Option<Site>,
 }
 
 /// Serves a verb whose own operands start at position `first_operand`.
@@ -98,46 +91,46 @@ pub(super) fn execute(verb: Verb, mut call: Call<'_>, first_operand: usize) -> R
     WATCHDOG.call_once(|| threads::spawn(watch));
 
     let ((config, mesh_idx), launch) = (identify(&mut call)?, call.launch()?);
-    let site = call
-        .int32s("site")
-        .ok()
-        .map(|words| Site::read(words, matcher::team()?))
-        .transpose()?;
-    let (num_devices, spans_processes) = (config.num_devices(), site.is_some());
-    let counts = (
-        num_devices,
-        site.as_ref().map_or(num_devices, |site| site.num_here),
-    );
+    let site = match call.int32s("site") {
+        Ok(words) => Some(Site::read(words, matcher::team()?)?),
+        Err(_) => None,
+    };
+    let (terms, num_devices) = (Terms::new(verb, config), config.num_devices());
+    let num_here = site.as_ref().map_or(num_devices, |site| site.num_here);
     let guest = Guest {
         call: call.defer()?,
-        verb,
-        config,
+        terms,
         mesh_idx,
         first_operand,
-        spans_processes,
+        site,
     };
-    let arrival = LOBBY.lock().join(launch, mesh_idx, counts, guest);
+    let arrival = (LOBBY.lock()).join(launch, mesh_idx, (num_devices, num_here), guest);
     match arrival {
         Arrival::Waiting => {}
         Arrival::Refused(guest, error) => guest.call.complete_here(Err(error)),
-        Arrival::Complete(guests) => {
-            let own = guests.partition_point(|guest| guest.mesh_idx < mesh_idx);
-            match site
-                .map(|site| MATCHER.lock().next(site, launch))
-                .transpose()
-            {
-                Ok(peers) => Work {
-                    guests,
-                    own,
-                    launch,
-                    peers,
-                }
-                .start(),
-                Err(error) => fail(launch, error, guests),
-            }
-        }
+        Arrival::Complete(guests) => start(launch, guests, mesh_idx),
     }
     Ok(())
+}
+
+/// Starts a call that all devices of this process have come to, on the thread of `last`.
+fn start(launch: Launch, mut guests: Vec<Guest>, last: usize) {
+    let own = guests.partition_point(|guest| guest.mesh_idx < last);
+    let next = |site| MATCHER.lock().next(site, launch);
+    let work = match guests[0].site.take().map(next).transpose() {
+        Ok(peers) => Work {
+            guests,
+            own,
+            launch,
+            peers,
+        },
+        Err(error) => return fail(launch, error, guests),
+    };
+    match &work.peers {
+        // Connecting waits for the first call of each other process.
+        Some((meeting, _)) if !meeting.is_connected() => threads::spawn(|| work.begin()),
+        _ => work.begin(),
+    }
 }
 
 /// A call that all devices of this process have come to.
@@ -150,21 +143,9 @@ struct Work {
 }
 
 impl Work {
-    fn start(self) {
-        // Connecting waits for the first call of each other process.
-        match self
-            .peers
-            .as_ref()
-            .is_none_or(|(meeting, _)| meeting.is_connected())
-        {
-            true => self.begin(),
-            false => threads::spawn(|| self.begin()),
-        }
-    }
-
     fn begin(mut self) {
         let meeting = self.peers.as_ref().map(|(meeting, _)| meeting.clone());
-        let terms = Terms::new(self.guests[0].verb, self.guests[0].config);
+        let terms = self.guests[0].terms.clone();
         let begun = self.step(|parts| {
             meeting.as_ref().map_or(Ok(()), Meeting::prepare)?;
             Exchange::begin(terms, &parts, meeting)
@@ -218,15 +199,13 @@ impl Work {
     /// Raises `error` on every device, once that is safe.
     fn fail(self, error: Error) {
         let Guest {
-            verb,
-            config,
-            mesh_idx,
-            ..
-        } = self.guests[0];
+            terms, mesh_idx, ..
+        } = &self.guests[0];
+        let (verb, place) = (terms.verb, terms.config.place(*mesh_idx));
         threads::spawn(move || {
             let error = match &self.peers {
                 None => {
-                    settle::wait_until_idle(&[std::process::id()]);
+                    settle::wait_until_idle();
                     error
                 }
                 // Of several calls that fail in one launch, the first speaks for all.
@@ -237,7 +216,7 @@ impl Work {
                     };
                     failure.get_or_init(settle).clone()
                 }
-                Some(_) => error.on(config.place(mesh_idx)),
+                Some(_) => error.on(place),
             };
             fail(self.launch, error.during(verb.name()), self.guests);
         });
@@ -278,21 +257,18 @@ fn watch() {
 fn timeout_of(party: &Party<Guest>) -> Option<(Launch, Error)> {
     let guest = party.seats.iter().flatten().next()?;
     let empty = (0..party.seats.len()).filter(|&idx| party.seats[idx].is_none());
-    let absent = match guest.spans_processes {
-        true => "another device of this process".to_owned(),
-        false => Place::list(empty.map(|idx| guest.config.place(idx))),
+    let absent = match guest.site {
+        Some(_) => "another device of this process".to_owned(),
+        None => Place::list(empty.map(|idx| guest.terms.config.place(idx))),
     };
     let awaited = format!(
         "{absent} (JAX 0.9.1 can stall once 32 launches are queued: wait for a result now and \
          then, or set PJRT_NPROC to over twice the devices)"
     );
-    let error = Error::Timeout {
-        awaited,
-        timeout: settings::timeout(),
-    }
-    .during(guest.verb.name());
-    if guest.spans_processes {
-        let _ = matcher::team().and_then(|team| team.or_give_up::<()>(Err(error.clone())));
+    let timeout = settings::timeout();
+    let error = Error::Timeout { awaited, timeout }.during(guest.terms.verb.name());
+    if let Some(site) = &guest.site {
+        let _ = site.team.or_give_up::<()>(Err(error.clone()));
     }
     Some((party.launch, error))
 }

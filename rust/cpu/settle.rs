@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 use std::thread::sleep;
 use std::time::Duration;
 
-use crate::peers::{CallId, Deadline, Meeting, Record};
+use crate::peers::{Deadline, Meeting, Record};
 use crate::settings;
 
 /// For this long, any thread that runs may be running the program. After that only XLA's threads
@@ -49,31 +49,30 @@ enum Finding {
     OutOfTime,
 }
 
-/// Returns once the given processes are running no program, or at the timeout.
-pub fn wait_until_idle(pids: &[u32]) {
-    wait_until_idle_or(pids, Deadline::after(settings::timeout().max(2 * BRIEFLY)));
+/// Returns once this process is running no program, or at the timeout.
+pub fn wait_until_idle() {
+    wait_for(&[std::process::id()], deadline());
 }
 
-/// The same, until `deadline`.
-pub fn wait_until_idle_or(pids: &[u32], deadline: Deadline) {
+/// Returns once none of the given processes is running a program, or at `deadline`.
+pub fn wait_for(pids: &[u32], deadline: Deadline) {
     wait(pids, deadline, |finding| finding);
+}
+
+/// The timeout, but long enough to get past the time in which any thread counts.
+pub fn deadline() -> Deadline {
+    Deadline::after(settings::timeout().max(2 * BRIEFLY))
 }
 
 /// Waits until every process of a call that has failed in all of them is idle, and then closes the
 /// launch. They compare their findings after each look, so all stop after the same one.
 pub fn wait_and_close(failed: &Meeting) {
-    let mut round = Meeting {
-        id: failed.id.of_launch(),
-        ..failed.clone()
-    };
+    let mut round = failed.clone();
+    round.id = failed.id.of_launch();
     let rank = failed.team.rank_of(failed.team.heap().own_idx());
-    let deadline = Deadline::after(settings::timeout().max(2 * BRIEFLY));
-    wait(&[std::process::id()], deadline, |finding| {
-        round.id = CallId {
-            iteration: round.id.iteration + 1,
-            ..round.id
-        };
-        let (rank, words) = (rank.clone(), vec![finding as u64]);
+    wait(&[std::process::id()], deadline(), |finding| {
+        round.id.iteration += 1;
+        let (rank, words) = (rank.clone(), vec![finding as usize]);
         let record = Record {
             rank,
             terms: Ok(String::new()),
@@ -111,11 +110,8 @@ fn wait(pids: &[u32], deadline: Deadline, mut share: impl FnMut(Finding) -> Find
     as_looker(|| {
         let mut num_quiet = 0;
         while num_quiet < NUM_QUIET_LOOKS {
-            sleep(if num_quiet > 0 {
-                PAUSE
-            } else {
-                deadline.pause().max(PAUSE)
-            });
+            let while_busy = deadline.pause().max(PAUSE);
+            sleep(if num_quiet > 0 { PAUSE } else { while_busy });
             num_quiet = match share(look()) {
                 Finding::Idle => num_quiet + 1,
                 Finding::Busy => 0,

@@ -10,21 +10,28 @@ use crate::{Error, Result};
 /// newer than the runtime's would break JAX's start-up.
 pub const API_VERSION: (i32, i32) = (sys::XLA_FFI_API_MAJOR as i32, sys::XLA_FFI_API_MINOR as i32);
 
-/// Calls a function of the table with the given fields, and gives back its argument struct.
+/// Calls a function of the table and gives back its argument struct. Each field that is named
+/// gets the variable of that name, and the others are zero.
 ///
 /// It must be used inside `unsafe`: the caller vouches for the pointers among the fields.
 macro_rules! invoke {
-    ($api:expr, $function:ident, $args:ident { $($field:ident: $value:expr),* $(,)? }) => {{
-        #[allow(clippy::needless_update)]
-        let args = sys::$args {
-            struct_size: size_of::<sys::$args>(),
-            $($field: $value,)*
-            ..Default::default()
-        };
-        $api.call(stringify!($function), (*$api.table()).$function, args)
+    ($api:expr, $function:ident($($field:ident),* $(,)?)) => {{
+        let function = (*$api.table()).$function;
+        let mut args = $crate::ffi::api::zeroed_args(function);
+        args.struct_size = size_of_val(&args);
+        $(args.$field = $field;)*
+        $api.call(stringify!($function), function, args)
     }};
 }
 pub(super) use invoke;
+
+/// An entry of the table.
+type Function<Args> = Option<unsafe extern "C" fn(*mut Args) -> *mut sys::XLA_FFI_Error>;
+
+/// The argument struct of a function, with every field zero.
+pub(super) fn zeroed_args<Args: Default>(_: Function<Args>) -> Args {
+    Args::default()
+}
 
 /// XLA's table of functions.
 #[derive(Clone, Copy)]
@@ -68,7 +75,7 @@ impl Api {
     pub unsafe fn call<Args>(
         self,
         name: &str,
-        function: Option<unsafe extern "C" fn(*mut Args) -> *mut sys::XLA_FFI_Error>,
+        function: Function<Args>,
         mut args: Args,
     ) -> Result<Args> {
         let function = function.ok_or_else(|| Error::Xla(format!("{name} is missing")))?;

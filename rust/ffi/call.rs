@@ -11,10 +11,10 @@ use crate::{Error, Result, ensure, threads};
 
 /// Calls a function of XLA's table that takes only the context of a [`Call`].
 macro_rules! ask {
-    ($call:expr, $function:ident, $args:ident) => {{
+    ($call:expr, $function:ident) => {{
         let (api, ctx) = ($call.api, $call.frame.ctx);
         // SAFETY: the context is that of a live frame.
-        unsafe { invoke!(api, $function, $args { ctx: ctx }) }
+        unsafe { invoke!(api, $function(ctx)) }
     }};
 }
 
@@ -118,22 +118,17 @@ impl<'a> Call<'a> {
     /// XLA's id of this launch, the same on every device of the process. It may repeat; see
     /// [`Launch`].
     pub fn run_id(&self) -> Result<i64> {
-        Ok(ask!(self, XLA_FFI_RunId_Get, XLA_FFI_RunId_Get_Args)?.run_id)
+        Ok(ask!(self, XLA_FFI_RunId_Get)?.run_id)
     }
 
     /// The device's ordinal. On the CPU it is a global id; it is never a rank.
     pub fn device_ordinal(&self) -> Result<i32> {
-        Ok(ask!(
-            self,
-            XLA_FFI_DeviceOrdinal_Get,
-            XLA_FFI_DeviceOrdinal_Get_Args
-        )?
-        .device_ordinal)
+        Ok(ask!(self, XLA_FFI_DeviceOrdinal_Get)?.device_ordinal)
     }
 
     /// The GPU stream that the call's work belongs on.
     pub fn stream(&self) -> Result<*mut c_void> {
-        Ok(ask!(self, XLA_FFI_Stream_Get, XLA_FFI_Stream_Get_Args)?.stream)
+        Ok(ask!(self, XLA_FFI_Stream_Get)?.stream)
     }
 
     /// Runs `work` on a thread of its own, and completes the call with its outcome. The rest of the
@@ -156,13 +151,7 @@ impl<'a> Call<'a> {
     /// deadlocks. After this, the handler's own return value is ignored.
     pub fn defer(self) -> Result<Deferred> {
         // SAFETY: the call takes no pointer.
-        let args = unsafe {
-            invoke!(
-                self.api,
-                XLA_FFI_Future_Create,
-                XLA_FFI_Future_Create_Args {}
-            )
-        };
+        let args = unsafe { invoke!(self.api, XLA_FFI_Future_Create()) };
         self.frame.future = args?.future;
         // SAFETY: the future is new, and XLA keeps the frame's buffers until it is set.
         Ok(unsafe { Deferred::new(self.api, self.frame.future, self.buffers, self.operation) })

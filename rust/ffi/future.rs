@@ -16,28 +16,34 @@ pub fn num_deferred() -> usize {
 
 /// A call that XLA is waiting for. Dropping it fails the call, so none is ever forgotten.
 pub struct Deferred {
-    future: Future,
+    api: Api,
+    future: *mut sys::XLA_FFI_Future,
     buffers: Buffers,
+    operation: &'static str,
+    outcome: Option<Result<()>>,
 }
+
+// SAFETY: XLA allows a future to be set from any thread.
+unsafe impl Send for Deferred {}
 
 impl Deferred {
     /// # Safety
     ///
-    /// `raw` is a future that has not been set, and `buffers` stay valid until it is.
+    /// `future` has not been set, and `buffers` stay valid until it is.
     pub(super) unsafe fn new(
         api: Api,
-        raw: *mut sys::XLA_FFI_Future,
+        future: *mut sys::XLA_FFI_Future,
         buffers: Buffers,
         operation: &'static str,
     ) -> Self {
         NUM_DEFERRED.fetch_add(1, SeqCst);
-        let future = Future {
+        Self {
             api,
-            raw,
+            future,
+            buffers,
             operation,
             outcome: None,
-        };
-        Self { future, buffers }
+        }
     }
 
     /// The operands and results.
@@ -58,42 +64,22 @@ impl Deferred {
     /// Completes the call on this thread. XLA runs the rest of the device's program inside this
     /// function, so it may block for long: nothing else may depend on the thread.
     pub fn complete_here(mut self, outcome: Result<()>) {
-        self.future.outcome = Some(outcome);
+        self.outcome = Some(outcome);
     }
 }
 
-/// Sets its future, exactly once, when it is dropped.
-struct Future {
-    api: Api,
-    raw: *mut sys::XLA_FFI_Future,
-    operation: &'static str,
-    outcome: Option<Result<()>>,
-}
-
-// SAFETY: XLA allows a future to be set from any thread.
-unsafe impl Send for Future {}
-
-impl Drop for Future {
+/// Sets the future, exactly once.
+impl Drop for Deferred {
     fn drop(&mut self) {
         let abandoned = || Err(Error::Internal("the call was abandoned".into()));
         let outcome = self.outcome.take().unwrap_or_else(abandoned);
+        let (api, future) = (self.api, self.future);
         // SAFETY: the future lives until it is set, which happens only here; XLA takes the error.
         // Both functions fail only on a wrong struct size, and there is nobody left to tell.
         unsafe {
-            match outcome {
-                Ok(()) => drop(invoke!(
-                    self.api,
-                    XLA_FFI_Future_SetAvailable,
-                    XLA_FFI_Future_SetAvailable_Args { future: self.raw }
-                )),
-                Err(error) => drop(invoke!(
-                    self.api,
-                    XLA_FFI_Future_SetError,
-                    XLA_FFI_Future_SetError_Args {
-                        future: self.raw,
-                        error: self.api.error(&error.during(self.operation)),
-                    }
-                )),
+            match outcome.map_err(|error| api.error(&error.during(self.operation))) {
+                Ok(()) => drop(invoke!(api, XLA_FFI_Future_SetAvailable(future))),
+                Err(error) => drop(invoke!(api, XLA_FFI_Future_SetError(future, error))),
             }
         }
         NUM_DEFERRED.fetch_sub(1, SeqCst);

@@ -75,38 +75,18 @@ pub(super) fn type_id() -> sys::XLA_FFI_TypeId {
 ///
 /// `ctx` is the context of a live instantiate-stage frame.
 pub(super) unsafe fn assign(api: Api, ctx: *mut sys::XLA_FFI_ExecutionContext) -> Result<()> {
-    let site = NEXT_SITE.fetch_add(1, Ordering::Relaxed);
+    let state = ptr::without_provenance_mut(NEXT_SITE.fetch_add(1, Ordering::Relaxed) as usize);
+    let (stage, type_id) = (sys::XLA_FFI_ExecutionStage_INSTANTIATE, SITE_TYPE.id.get());
     // SAFETY: the caller's promise; XLA never looks through the state pointer.
-    unsafe {
-        invoke!(
-            api,
-            XLA_FFI_State_Set,
-            XLA_FFI_State_Set_Args {
-                ctx: ctx,
-                stage: sys::XLA_FFI_ExecutionStage_INSTANTIATE,
-                type_id: SITE_TYPE.id.get(),
-                state: ptr::without_provenance_mut(site as usize),
-            }
-        )
-    }
-    .map(drop)
+    unsafe { invoke!(api, XLA_FFI_State_Set(ctx, stage, type_id, state)) }.map(drop)
 }
 
 /// # Safety
 ///
 /// `ctx` is the context of a live execute-stage frame.
 pub(super) unsafe fn get(api: Api, ctx: *mut sys::XLA_FFI_ExecutionContext) -> Result<u64> {
+    let (stage, type_id) = (sys::XLA_FFI_ExecutionStage_INSTANTIATE, SITE_TYPE.id.get());
     // SAFETY: the caller's promise.
-    let args = unsafe {
-        invoke!(
-            api,
-            XLA_FFI_State_Get,
-            XLA_FFI_State_Get_Args {
-                ctx: ctx,
-                stage: sys::XLA_FFI_ExecutionStage_INSTANTIATE,
-                type_id: SITE_TYPE.id.get(),
-            }
-        )
-    };
+    let args = unsafe { invoke!(api, XLA_FFI_State_Get(ctx, stage, type_id)) };
     Ok(args?.state.addr() as u64)
 }

@@ -144,7 +144,7 @@ impl Runner {
                     let mut pids = self.local.pe.process_ids().to_vec();
                     pids.dedup();
                     threads::spawn(move || {
-                        settle::wait_until_idle(&pids);
+                        settle::wait_for(&pids, settle::deadline());
                         call.complete_here(Err(error));
                     });
                 }

@@ -68,22 +68,13 @@ pub unsafe fn identify(pe: &GpuPe, stream: Stream<'_>, results: &[Buffer]) -> Re
 }
 
 /// What a verb's custom call holds besides its buffers.
-#[derive(Clone, Copy)]
-pub struct Request {
-    verb: Verb,
-    config: Config,
-    launch: Launch,
-}
+pub struct Request(Terms, Launch);
 
 impl Request {
     /// Reads it from `call`.
     pub fn read(verb: Verb, call: &Call<'_>) -> Result<Self> {
         let config = Config::unpack(call.int32s("config")?)?;
-        Ok(Self {
-            verb,
-            config,
-            launch: call.launch()?,
-        })
+        Ok(Self(Terms::new(verb, config), call.launch()?))
     }
 
     /// Raises the fault of an earlier launch, or else queues the call.
@@ -98,11 +89,7 @@ impl Request {
         operands: &[Buffer],
         results: &[Buffer],
     ) -> Result<()> {
-        let Self {
-            verb,
-            config,
-            launch,
-        } = self;
+        let (Self(terms, launch), config) = (&self, self.0.config);
         let [place, table, operands @ ..] = operands else {
             return Err(Error::Invalid(
                 "the call lacks its place or its members".into(),
@@ -120,17 +107,17 @@ impl Request {
             place: place.address() as u64,
             table: table.address() as u64,
         };
-        if local.begins(launch) {
+        if local.begins(*launch) {
             // Earlier launches may have had other members, so only some of these may hold a fault.
             // One that raised it alone would strand the others in their next collective.
             let mesh = (config.num_ranks, config.num_groups);
             local.take_stock()?;
             // SAFETY: the caller's promise.
-            unsafe { local.pe.roll_call(stream, members, mesh, verb) }?;
+            unsafe { local.pe.roll_call(stream, members, mesh, terms.verb) }?;
             local.settle()?;
         }
         let exchange = Exchange {
-            terms: &Terms::new(verb, config),
+            terms,
             members,
             grid: GridChoice::default(),
             num_rows: None,

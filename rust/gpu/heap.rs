@@ -211,9 +211,8 @@ impl GpuHeap {
                  as with local_device_ids= of jax.distributed.initialize",
                 String::from_utf8_lossy(&card.bus_id).trim_end_matches('\0')
             );
-            self.device()
-                .library()
-                .check("hipIpcGetMemHandle", card.export_status as u32)?;
+            let library = self.device().library();
+            library.call("hipIpcGetMemHandle", |_| card.export_status as u32)?;
             return ImportedMemory::open(self.device(), card.handle).map(Mapping::Imported);
         }
         let heaps: Vec<_> = HEAPS.lock().iter().filter_map(Weak::upgrade).collect();

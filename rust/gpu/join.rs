@@ -29,7 +29,7 @@ pub fn join(
     for Seat { pe_idx, .. } in seats {
         ensure!(*pe_idx < num_pes, "there is no PE {pe_idx} among {num_pes}");
     }
-    let step = Step::new(directory, seats, num_pes);
+    let step = Step(directory, seats, num_pes);
 
     let (_, hosts) = step.take("host", |_| {
         Ok(((), bytemuck::bytes_of(&HostId::own()?).to_vec()))
@@ -61,29 +61,19 @@ pub fn join(
 }
 
 /// Work that every PE of a world does, and whose outcome all of them learn.
-pub(super) struct Step<'a> {
-    directory: &'a dyn Directory,
-    seats: &'a [Seat],
-    num_pes: usize,
-}
+/// It holds the directory, the seats of this process, and the number of PEs.
+pub(super) struct Step<'a>(pub &'a dyn Directory, pub &'a [Seat], pub usize);
 
-impl<'a> Step<'a> {
-    pub fn new(directory: &'a dyn Directory, seats: &'a [Seat], num_pes: usize) -> Self {
-        Self {
-            directory,
-            seats,
-            num_pes,
-        }
-    }
-
+impl Step<'_> {
     /// Runs `work` for each seat. Returns what they keep, and what every PE has told the others.
     pub fn take<T>(
         &self,
         topic: &str,
         mut work: impl FnMut(Seat) -> Result<(T, Vec<u8>)>,
     ) -> Result<(Vec<T>, Vec<Vec<u8>>)> {
-        let (directory, topic, mut kept) = (self.directory, &format!("gpu-{topic}"), Vec::new());
-        for &seat in self.seats {
+        let &Self(directory, seats, num_pes) = self;
+        let (topic, mut kept) = (&format!("gpu-{topic}"), Vec::new());
+        for &seat in seats {
             let outcome = work(seat);
             directory.tell(
                 topic,
@@ -97,7 +87,7 @@ impl<'a> Step<'a> {
             Ok(entry.map_err(|problem| Error::Reported(format!("GPU {pe} of the job: {problem}"))))
         };
         // Every PE has finished the step before any acts on an error.
-        let entries = (0..self.num_pes).map(hear).collect::<Result<Vec<_>>>()?;
+        let entries = (0..num_pes).map(hear).collect::<Result<Vec<_>>>()?;
         Ok((kept, entries.into_iter().collect::<Result<_>>()?))
     }
 }

@@ -88,7 +88,7 @@ impl Rounds<'_> {
 
     /// Passes on the outcome of a launch. An error leaves the peers waiting, so it ends the PE's use.
     pub fn or_fail(&mut self, outcome: Result<()>) -> Result<()> {
-        outcome.inspect_err(|error| self.queue.failure = Some(error.clone()))
+        outcome.inspect_err(|error| _ = self.queue.failure.get_or_insert(error.clone()))
     }
 }
 

@@ -144,11 +144,14 @@ impl Config {
         }
     }
 
-    /// The error of a rank that would get `demand` rows, which is over the capacity.
-    pub fn overflow(&self, rank: usize, demand: usize) -> Error {
+    /// Puts an overflow in mori's terms, and leaves any other error as it is.
+    pub fn reword(&self, error: Error) -> Error {
+        let Error::Overflow { place, demand, .. } = error else {
+            return error;
+        };
         let (capacity, limit) = (self.capacity(), self.max_total_recv_tokens);
         Error::Reported(format!(
-            "rank {rank} would receive {demand} tokens, but max_total_recv_tokens={limit} gives it \
+            "{place} would receive {demand} tokens, but max_total_recv_tokens={limit} gives it \
              room for {capacity}; raise it, or set it to 0"
         ))
     }

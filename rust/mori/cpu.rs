@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 
-use super::history::{History, Position, REMEDY, Route};
+use super::history::{History, Position, REMEDY};
 use super::{COMBINE, Config, DISPATCH, Options, SOURCE};
 use crate::core::codec::Quant;
 use crate::core::plan::{NOWHERE, Slot};
@@ -41,12 +41,19 @@ pub fn targets() -> Vec<Target> {
     ]
 }
 
+/// The number of a dispatch among the PE's collective calls, which is the same on all ranks, and
+/// the results of its route, with the `slots` that combine takes.
+type Route = (u64, Vec<Array>);
+const COUNT: usize = 1;
+const SOURCE_TABLE: usize = 3;
+const SLOTS: usize = 5;
+
 /// What the calls of one PE share.
 #[derive(Default)]
 struct State {
     /// Whether a dispatch or a combine is under way.
     is_busy: AtomicBool,
-    history: Mutex<History>,
+    history: Mutex<History<Arc<Route>>>,
 }
 
 /// One rank in one call.
@@ -57,8 +64,9 @@ struct Rank {
     run_id: i64,
 }
 
+type Results<'a> = Vec<TensorMut<'a>>;
 /// Takes the operands and the results but for the tokens, and gives the [`Position::mark`] to pass on.
-type Step = fn(&Rank, &[Tensor<'_>], Vec<TensorMut<'_>>, Position) -> Result<i32>;
+type Step = fn(&Rank, &[Tensor<'_>], Results<'_>, Position) -> Result<i32>;
 
 impl Rank {
     /// Finds the PE of this process that the call's config names.
@@ -112,7 +120,7 @@ impl Rank {
     /// Runs `step` on buffers whose shapes have been checked.
     fn serve(
         &self,
-        (operands, mut results): (Vec<Tensor<'_>>, Vec<TensorMut<'_>>),
+        (operands, mut results): (Vec<Tensor<'_>>, Results<'_>),
         name: &'static str,
         step: Step,
     ) -> Result<()> {
@@ -135,12 +143,7 @@ impl Rank {
     }
 
     /// Makes one call of a verb, and gives its number.
-    fn run(
-        &self,
-        terms: Terms,
-        operands: Vec<Tensor<'_>>,
-        results: Vec<TensorMut<'_>>,
-    ) -> Result<u64> {
+    fn run(&self, terms: Terms, operands: Vec<Tensor<'_>>, results: Results<'_>) -> Result<u64> {
         let (team, mesh_idx) = (self.pe.team(), self.pe.my_pe());
         let parts = vec![Part {
             mesh_idx,
@@ -152,50 +155,41 @@ impl Rank {
         })
     }
 
-    fn dispatch(
-        &self,
-        inputs: &[Tensor<'_>],
-        mut outputs: Vec<TensorMut<'_>>,
-        at: Position,
-    ) -> Result<i32> {
-        let (Options { config, op, .. }, count) = (self.options, outputs.remove(4));
-        let record = |route| self.state.history.lock().record(op, config, at, route);
-        let route = self
-            .route_and_dispatch(inputs, outputs)
-            .inspect_err(|_| _ = record(None))?;
-        cast_mut(count.bytes)?.fill(route.count);
-        Ok(record(Some(route)))
+    fn dispatch(&self, inputs: &[Tensor<'_>], outputs: Results<'_>, at: Position) -> Result<i32> {
+        let (outcome, Options { config, op, .. }) = (self.send(inputs, outputs), self.options);
+        let mut history = self.state.history.lock();
+        let latest = history.record(op, config, at, Arc::default());
+        (latest.tables, latest.has_failed) = (Arc::new(outcome?), false);
+        Ok(latest.mark)
     }
 
-    fn route_and_dispatch(
-        &self,
-        inputs: &[Tensor<'_>],
-        outputs: Vec<TensorMut<'_>>,
-    ) -> Result<Route> {
-        let (config, ids) = (self.options.config, inputs[1]);
+    /// Routes and dispatches.
+    fn send(&self, inputs: &[Tensor<'_>], mut outputs: Results<'_>) -> Result<Route> {
+        let (config, ids, count) = (self.options.config, inputs[1], outputs.remove(4));
         let [rows, weights, scales] = [0, 2, 3].map(|idx| inputs[idx].shape.with_rows(1));
         let call = format!("dispatch of rows {rows}, weights {weights} and scales {scales}");
         let terms = config.terms(Verb::Route, &call);
         let shapes = Verb::Route.result_shapes(&terms.config, &[ids.shape])?.1;
         let mut tables = Vec::from_iter(shapes.into_iter().map(Array::zeros));
-        let routed = self.run(
-            terms,
-            vec![ids],
-            tables.iter_mut().map(Array::tensor_mut).collect(),
-        );
-        let number = routed.map_err(|error| match error {
-            Error::Overflow { place, demand, .. } => config.overflow(place.rank, demand),
-            _ => error,
-        })?;
-        let operands = [&[tables[3].tensor(), tables[5].tensor()], inputs].concat();
-        self.run(config.terms(Verb::Dispatch, &call), operands, outputs)?;
-        let slots = self.for_combine(cast(tables[5].bytes())?)?;
-        Ok(Route {
-            number,
-            count: tables[1].values()[0],
-            source: tables.swap_remove(3),
-            slots,
-        })
+        let results = tables.iter_mut().map(Array::tensor_mut).collect();
+        (self.run(terms, vec![ids], results)).map_err(|error| config.reword(error))?;
+        let operands = [
+            &[tables[SOURCE_TABLE].tensor(), tables[SLOTS].tensor()],
+            inputs,
+        ]
+        .concat();
+        let number = self.run(config.terms(Verb::Dispatch, &call), operands, outputs)?;
+        count.bytes.copy_from_slice(tables[COUNT].bytes());
+        tables[SLOTS] = self.for_combine(cast(tables[SLOTS].bytes())?)?;
+        Ok((number, tables))
+    }
+
+    /// The dispatch that a call refers to.
+    fn recall(&self, at: Position, is_combine: bool) -> Result<Arc<Route>> {
+        let mut history = self.state.history.lock();
+        let latest = history.recall(self.options.op, &self.options.config, at)?;
+        latest.num_combines += usize::from(is_combine);
+        Ok(latest.tables.clone())
     }
 
     /// Combine gives a sum for every token that the rank might have had. It adds a token's rows on
@@ -228,66 +222,45 @@ impl Rank {
         Ok(Array::of(DType::I32, &[max_tokens, top_k, 2], &slots))
     }
 
-    fn combine(
-        &self,
-        inputs: &[Tensor<'_>],
-        outputs: Vec<TensorMut<'_>>,
-        at: Position,
-    ) -> Result<i32> {
-        let Options { config, op, .. } = self.options;
-        let route = self.state.history.lock().recall(op, &config, at, true);
+    fn combine(&self, inputs: &[Tensor<'_>], outputs: Results<'_>, at: Position) -> Result<i32> {
         // The other ranks are waiting in the call, and get the error too.
-        let route = route.or_else(|error| {
+        let share = |error: Error| {
             self.pe
                 .team()
                 .agree_or_fail(Err(error.clone()))
                 .and(Err(error))
-        })?;
+        };
+        let (number, tables) = &*self.recall(at, true).or_else(share)?;
         let [rows, weights] = [0, 1].map(|idx| inputs[idx].shape.with_rows(1));
-        let call = format!(
-            "combine of rows {rows} and weights {weights}, to undo call {}",
-            route.number
-        );
-        let mut terms = config.terms(Verb::Combine, &call);
-        for (&input, output) in inputs
-            .iter()
-            .zip(outputs)
-            .filter(|(input, _)| input.shape.row_len() > 0)
-        {
+        let call = format!("combine of rows {rows} and weights {weights}, to undo call {number}");
+        let mut terms = self.options.config.terms(Verb::Combine, &call);
+        for (&input, output) in inputs.iter().zip(outputs) {
             // The verb reads only the rows in use, and checks that the operand has those.
-            let rows = Tensor {
-                shape: &input.shape.with_rows(config.capacity()),
-                ..input
-            };
-            self.run(
-                terms.clone(),
-                vec![route.source.tensor(), route.slots.tensor(), rows],
-                vec![output],
-            )?;
+            let shape = &input.shape.with_rows(terms.config.capacity);
+            let (source, slots) = (tables[SOURCE_TABLE].tensor(), tables[SLOTS].tensor());
+            if shape.row_len() > 0 {
+                let operands = vec![source, slots, Tensor { shape, ..input }];
+                self.run(terms.clone(), operands, vec![output])?;
+            }
             // The weights travel as they are.
             terms.quant = Quant::None;
         }
         Ok(at.mark.unwrap_or(0))
     }
 
-    fn source(
-        &self,
-        inputs: &[Tensor<'_>],
-        mut outputs: Vec<TensorMut<'_>>,
-        at: Position,
-    ) -> Result<i32> {
-        let Options { config, op, .. } = self.options;
-        let route = self.state.history.lock().recall(op, &config, at, false)?;
-        let (given, count) = (cast::<i32>(inputs[0].bytes)?, route.count);
+    fn source(&self, inputs: &[Tensor<'_>], mut outputs: Results<'_>, at: Position) -> Result<i32> {
+        let (config, tables) = (self.options.config, &self.recall(at, false)?.1);
+        let (given, count) = (
+            cast::<i32>(inputs[0].bytes)?,
+            tables[COUNT].values::<i32>()[0],
+        );
         ensure!(
             given == [count],
             "it was given the count {given:?}, but the op's latest dispatch received {count} rows"
         );
         let (max_tokens, world_size) = (config.max_tokens as i32, config.world_size as i32);
-        for (position, &source) in cast_mut(outputs[0].bytes)?
-            .iter_mut()
-            .zip(route.source.values::<i32>())
-        {
+        let sources = tables[SOURCE_TABLE].values::<i32>();
+        for (position, &source) in cast_mut(outputs[0].bytes)?.iter_mut().zip(sources) {
             // For padding, which is -1, this gives -1.
             *position = (source.max(0) / max_tokens) * (world_size - 1) * max_tokens + source;
         }

@@ -4,9 +4,10 @@
 //! written.
 
 use std::any::Any;
-use std::collections::VecDeque;
+use std::sync::Arc;
 
-use super::{Config, Options};
+use super::history::{History, Latest, Position, REMEDY};
+use super::{COMBINE, Config, DISPATCH, Options, SOURCE};
 use crate::core::codec::Quant;
 use crate::core::config::Place;
 use crate::core::tensor::{DType, Shape};
@@ -18,177 +19,120 @@ use crate::gpu::shmem::{Tenant, Work};
 use crate::gpu::{DeviceArray, Exchange, GpuPe, GridChoice, Members, Session, abi, world};
 use crate::{Error, Result, ensure, session_targets};
 
-/// Past either bound, a new op takes over the tables of the oldest one of the same size.
-const MAX_ROUTES: usize = 1024;
-const MAX_ROUTE_BYTES: usize = 256 << 20;
+/// Past this, a new op takes over the tables of the oldest one of the same size.
+const MAX_TABLE_BYTES: usize = 256 << 20;
 
-/// One of the drop-in's calls.
-#[derive(Clone, Copy)]
-enum Step {
-    /// `dispatch`.
-    Dispatch,
-    /// `combine`.
-    Combine,
-    /// `get_dispatch_src_token_pos`.
-    Source,
-}
-
-impl Step {
-    /// The call, as messages name it.
-    const fn name(self) -> &'static str {
-        match self {
-            Self::Dispatch => super::DISPATCH,
-            Self::Combine => super::COMBINE,
-            Self::Source => super::SOURCE,
-        }
-    }
-}
+/// `slots` for all tokens that a rank may have, `source`, `expert`, and two counts.
+type Tables = Option<Arc<DeviceMemory>>;
 
 /// What the calls of one rank share.
 #[derive(Default)]
 struct Routes {
-    /// Oldest first.
-    latest: VecDeque<Route>,
-    num_dispatches: u64,
-    /// The dispatches up to this one are known to have worked, or have been marked.
-    num_settled: u64,
+    history: History<Tables>,
+    /// Every table that was ever made, since freeing one would wait for the GPUs.
+    pool: Vec<Arc<DeviceMemory>>,
+    /// The marks of the dispatches that have yet to be seen to work.
+    unsettled: Vec<i32>,
     launches: Launches,
+    num_launches: i64,
 }
 
-/// The latest dispatch of an op.
-struct Route {
-    op: i32,
-    config: Config,
-    /// Its number, which is the same on all ranks, unless it failed.
-    stamp: Option<u64>,
-    num_combines: usize,
-    /// Whether it replaced a dispatch of the same launch that no combine had undone.
-    overtook: bool,
-    /// `slots` for all tokens that a rank may have, `source`, `expert`, and two counts.
-    tables: DeviceMemory,
+/// The shape of each table, in order.
+fn shapes(config: &Config) -> [Shape; 5] {
+    let (slots, rows) = ([config.max_tokens, config.top_k, 2], [config.capacity()]);
+    [&slots[..], &rows, &rows, &[1], &[1]].map(|dims| Shape::new(DType::I32, dims))
 }
 
-impl Route {
-    /// The shape of each table, in order.
-    fn shapes(config: &Config) -> [Shape; 5] {
-        let (slots, rows) = ([config.max_tokens, config.top_k, 2], [config.capacity()]);
-        [&slots[..], &rows, &rows, &[1], &[1]].map(|dims| Shape::new(DType::I32, dims))
-    }
-
-    fn tables<'a>(&self, shapes: &'a [Shape; 5]) -> [DeviceArray<'a>; 5] {
-        let mut end = self.tables.address();
-        shapes.each_ref().map(|shape| {
-            let address = end;
-            end += shape.num_bytes().unwrap_or_default() as u64;
-            DeviceArray { shape, address }
-        })
-    }
+fn tables<'a>(route: &Latest<Tables>, shapes: &'a [Shape; 5]) -> [DeviceArray<'a>; 5] {
+    let mut end = route.tables.as_ref().map_or(0, |memory| memory.address());
+    shapes.each_ref().map(|shape| {
+        let address = end;
+        end += shape.num_bytes().unwrap_or_default() as u64;
+        DeviceArray { shape, address }
+    })
 }
 
 impl Tenant for Routes {
     fn settle(&mut self, pe: &GpuPe) -> Result<()> {
-        let first = std::mem::replace(&mut self.num_settled, self.num_dispatches) + 1;
-        let Err(error) = pe.settle() else {
-            return Ok(());
+        let unsettled = std::mem::take(&mut self.unsettled);
+        let (is_combine, mut cause) = match pe.settle() {
+            Err(Error::During(verb, cause)) => (verb == Verb::Combine.name(), *cause),
+            outcome => return outcome,
         };
-        let mut failed = self
+        for route in self
+            .history
             .latest
             .iter_mut()
-            .filter(|route| route.stamp >= Some(first))
-            .peekable();
-        let config = failed.peek().map(|route| route.config);
-        failed.for_each(|route| route.stamp = None);
-        let Error::During(verb, cause) = error else {
-            return Err(error);
-        };
-        let cause = match (*cause, config) {
-            (Error::Overflow { place, demand, .. }, Some(config)) => {
-                config.overflow(place.rank, demand)
-            }
-            (cause, _) => cause,
-        };
-        let step = if verb == Verb::Combine.name() {
-            Step::Combine
-        } else {
-            Step::Dispatch
-        };
-        Err(cause.during(step.name()))
+            .filter(|it| unsettled.contains(&it.mark))
+        {
+            (route.has_failed, cause) = (true, route.config.reword(cause));
+        }
+        Err(cause.during(if is_combine { COMBINE } else { DISPATCH }))
     }
 }
 
 impl Routes {
-    /// Gives `op` tables for a new dispatch. Freeing memory would wait for the GPUs, so none is.
-    fn begin(&mut self, pe: &GpuPe, op: i32, config: Config) -> Result<&mut Route> {
-        let num_bytes = Route::shapes(&config)
-            .iter()
-            .flat_map(Shape::num_bytes)
-            .sum();
-        let held: usize = self
-            .latest
-            .iter()
-            .map(|route| route.tables.num_bytes())
-            .sum();
-        let is_full = self.latest.len() >= MAX_ROUTES || held >= MAX_ROUTE_BYTES;
-        let fits = |route: &Route| route.tables.num_bytes() == num_bytes;
-        let own = self
-            .latest
-            .iter()
-            .position(|route| route.op == op && fits(route));
-        let is_open =
-            |route: &Route| route.stamp > Some(self.num_settled) && route.num_combines == 0;
-        let overtook = own.is_some_and(|idx| is_open(&self.latest[idx]));
-        let reused = own.or_else(|| self.latest.iter().position(fits).filter(|_| is_full));
-        let tables = match reused.and_then(|idx| self.latest.remove(idx)) {
-            Some(route) => route.tables,
-            None => DeviceMemory::new(pe.device(), num_bytes, Caching::Cached)?,
-        };
-        self.num_dispatches += 1;
-        self.latest.push_back(Route {
-            op,
-            config,
-            stamp: None,
-            num_combines: 0,
-            overtook,
-            tables,
-        });
-        let last = self.latest.len() - 1;
-        Ok(&mut self.latest[last])
+    /// XLA's run ids may repeat, so the launches are counted. The marks are in device memory.
+    fn position(&self) -> Position {
+        Position {
+            run_id: self.num_launches,
+            mark: None,
+        }
     }
 
-    /// The latest dispatch of `op`. As in mori, an op that has made none takes that of its config.
-    fn recall(&mut self, op: i32, config: &Config) -> Result<&mut Route> {
-        let is_alike = |route: &Route| route.config == *config;
-        let own = self
-            .latest
-            .iter()
-            .rposition(|route| is_alike(route) && route.op == op);
-        match own.or_else(|| self.latest.iter().rposition(is_alike)) {
-            Some(idx) if self.latest[idx].stamp.is_some() => Ok(&mut self.latest[idx]),
-            _ => Err(Error::Invalid(
-                "the op has made no dispatch, or its latest one failed".into(),
-            )
-            .on(Place::rank(config.rank))),
+    /// Records a dispatch, and gives it tables that no other op's latest one has.
+    fn record(&mut self, pe: &GpuPe, op: i32, config: Config) -> Result<&mut Latest<Tables>> {
+        let num_bytes = shapes(&config).iter().flat_map(Shape::num_bytes).sum();
+        let fits = |memory: &Arc<DeviceMemory>| memory.num_bytes() == num_bytes;
+        let is_free = |memory: &&Arc<_>| fits(memory) && Arc::strong_count(memory) == 1;
+        let (at, latest) = (self.position(), &mut self.history.latest);
+        let is_own = |route: &Latest<_>| (route.op, route.config) == (op, config);
+        if self.pool.iter().map(|it| it.num_bytes()).sum::<usize>() >= MAX_TABLE_BYTES
+            && !latest.iter().any(is_own)
+            && let Some(oldest) = latest.iter().position(|it| it.tables.iter().any(fits))
+        {
+            latest.remove(oldest);
         }
+        let route = self.history.record(op, config, at, None);
+        route.tables = self.pool.iter().find(is_free).cloned();
+        if route.tables.is_none() {
+            let memory = Arc::new(DeviceMemory::new(pe.device(), num_bytes, Caching::Cached)?);
+            self.pool.push(route.tables.insert(memory).clone());
+        }
+        self.unsettled.push(route.mark);
+        Ok(route)
+    }
+
+    fn recall(&mut self, op: i32, config: &Config) -> Result<&mut Latest<Tables>> {
+        let (at, place) = (self.position(), Place::rank(config.rank));
+        (self.history.recall(op, config, at)).map_err(|error| error.on(place))
     }
 }
 
 /// The targets for the ROCm platform and for the emulator.
 pub fn targets() -> Vec<Target> {
-    macro_rules! step {
-        ($name:literal, $step:expr) => {
-            session_targets!($name, $step.name(), |call| Options::read(call)
-                .map(|it| ($step, it)))
-        };
-    }
     [
-        step!("mori_dispatch", Step::Dispatch),
-        step!("mori_combine", Step::Combine),
-        step!("mori_source", Step::Source),
+        session_targets!("mori_dispatch", DISPATCH, |call| Request::read(
+            call, dispatch
+        )),
+        session_targets!("mori_combine", COMBINE, |call| Request::read(call, combine)),
+        session_targets!("mori_source", SOURCE, |call| Request::read(call, source)),
     ]
     .concat()
 }
 
-impl Work for (Step, Options) {
+/// One of the drop-in's calls. It needs what [`Work::queue`] does, and checks the shapes itself.
+type Step = unsafe fn(&Call<'_>, &mut Routes) -> Result<()>;
+
+struct Request(Step, Options);
+
+impl Request {
+    fn read(call: &crate::ffi::Call<'_>, step: Step) -> Result<Self> {
+        Ok(Self(step, Options::read(call)?))
+    }
+}
+
+impl Work for Request {
     unsafe fn queue(
         &self,
         session: &Session,
@@ -196,7 +140,7 @@ impl Work for (Step, Options) {
         stream: Stream<'_>,
         buffers: &Buffers,
     ) -> Result<()> {
-        let ((step, options), mut tenant) = (*self, session.tenant.lock());
+        let (&Self(step, options), mut tenant) = (self, session.tenant.lock());
         let (pe, config) = (session.pe(), options.config);
         let tenant: &mut dyn Any = &mut **tenant.get_or_insert_with(|| Box::<Routes>::default());
         let routes = tenant.downcast_mut::<Routes>();
@@ -210,6 +154,7 @@ impl Work for (Step, Options) {
             pe.num_pes()
         );
         if routes.launches.begins(launch) {
+            routes.num_launches += 1;
             routes.settle(pe)?;
         }
         let call = Call {
@@ -219,13 +164,7 @@ impl Work for (Step, Options) {
             buffers,
         };
         // SAFETY: the caller's promise.
-        unsafe {
-            match step {
-                Step::Dispatch => call.dispatch(routes),
-                Step::Combine => call.combine(routes),
-                Step::Source => call.source(routes),
-            }
-        }?;
+        unsafe { step(&call, routes) }?;
         match world::is_blocking() {
             true => routes.settle(pe),
             false => Ok(()),
@@ -233,7 +172,6 @@ impl Work for (Step, Options) {
     }
 }
 
-/// Each method needs what [`Work::queue`] does, and checks the shapes itself.
 struct Call<'a> {
     pe: &'a GpuPe,
     stream: Stream<'a>,
@@ -242,132 +180,105 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    unsafe fn dispatch(&self, routes: &mut Routes) -> Result<()> {
-        let Options { config, op, .. } = self.options;
-        let num_tokens = self.options.check_dispatch(self.buffers)?;
-        let (inputs, outputs) = (
-            arrays(&self.buffers.operands()[1..]),
-            arrays(self.buffers.results()),
-        );
-        let (stamp, shapes) = (routes.num_dispatches + 1, Route::shapes(&config));
-        let route = routes.begin(self.pe, op, config)?;
-        let [all_slots, source, expert, group_size, demand] = route.tables(&shapes);
-        let own_slots = shapes[0].with_rows(num_tokens);
-        let slots = DeviceArray {
-            shape: &own_slots,
-            ..all_slots
-        };
-        let count = DeviceArray {
-            address: outputs[4].address,
-            ..demand
-        };
-        // SAFETY: the caller's promise, and the tables live as long as the session.
-        unsafe {
-            // Combine gives a result for every token that the rank might have had.
-            if num_tokens < config.max_tokens {
-                self.stream
-                    .fill(slots.address, -1, 2 * config.max_tokens * config.top_k)?;
-            }
-            let tables = [group_size, count, demand, source, expert, slots];
-            let (route, dispatch) = (
-                config.terms(Verb::Route, ""),
-                config.terms(Verb::Dispatch, ""),
-            );
-            self.enqueue(self.exchange(&route, &inputs[1..2], &tables))?;
-            let operands = [&[source, slots], &inputs[..]].concat();
-            self.enqueue(Exchange {
-                follows: true,
-                ..self.exchange(&dispatch, &operands, &outputs[..4])
-            })?;
-        }
-        route.stamp = Some(stamp);
-        Ok(())
+    /// The operands after the token, and the results.
+    fn arrays(&self) -> [Vec<DeviceArray<'_>>; 2] {
+        [&self.buffers.operands()[1..], self.buffers.results()].map(arrays)
     }
 
-    unsafe fn combine(&self, routes: &mut Routes) -> Result<()> {
-        let Options { config, op, .. } = self.options;
-        self.options.check_combine(self.buffers)?;
-        let (inputs, outputs) = (
-            arrays(&self.buffers.operands()[1..]),
-            arrays(self.buffers.results()),
-        );
-        let (route, shapes) = (routes.recall(op, &config)?, Route::shapes(&config));
-        route.num_combines += 1;
-        ensure!(
-            self.options.is_in_order || !route.overtook || route.num_combines == 1,
-            "two dispatches of the op ran before their two combines; calls in different inner \
-             functions or loops need a data dependence between them"
-        );
-        let [slots, source, ..] = route.tables(&shapes);
-        let mut terms = config.terms(
-            Verb::Combine,
-            &format!("{:?}, {}", route.stamp, outputs[1].shape),
-        );
-        for ((input, output), follows) in inputs.into_iter().zip(outputs).zip([false, true]) {
-            let shape = &input.shape.with_rows(config.capacity());
-            let (operands, results) = ([source, slots, DeviceArray { shape, ..input }], [output]);
-            if !follows || shape.row_len() > 0 {
-                let (num_rows, exchange) = (
-                    Some(input.shape.dims[0]),
-                    self.exchange(&terms, &operands, &results),
-                );
-                // SAFETY: as in `dispatch`, and no row is read past `num_rows`.
-                unsafe {
-                    self.enqueue(Exchange {
-                        num_rows,
-                        follows,
-                        ..exchange
-                    })
-                }?;
-            }
-            // The weights travel as they are.
-            terms.quant = Quant::None;
-        }
-        Ok(())
-    }
-
-    unsafe fn source(&self, routes: &mut Routes) -> Result<()> {
-        let Options { config, op, .. } = self.options;
-        self.options.check_source(self.buffers)?;
-        let args = abi::PositionArgs {
-            source: routes.recall(op, &config)?.tables(&Route::shapes(&config))[1].address,
-            positions: self.buffers.results()[0].address() as u64,
-            capacity: config.capacity() as u64,
-            num_ranks: config.world_size as u32,
-            max_tokens: config.max_tokens as u32,
-        };
-        let kernels = self.pe.kernels();
-        let grid = kernels.grid(
-            GridChoice::default(),
-            config.capacity().div_ceil(abi::LANES),
-        );
-        // SAFETY: as in `dispatch`.
-        unsafe { kernels.positions.launch(self.stream, grid, &args) }
-    }
-
-    fn exchange<'b>(
+    /// Queues a verb. The last two arguments are those of [`Exchange`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Exchange::begin`].
+    unsafe fn run(
         &self,
-        terms: &'b Terms,
-        operands: &'b [DeviceArray<'b>],
-        results: &'b [DeviceArray<'b>],
-    ) -> Exchange<'b> {
-        Exchange {
+        terms: &Terms,
+        [operands, results]: [&[DeviceArray<'_>]; 2],
+        num_rows: Option<usize>,
+        follows: bool,
+    ) -> Result<()> {
+        // The overrides size the kernels that move rows.
+        let grid = match terms.verb {
+            Verb::Route => GridChoice::default(),
+            _ => GridChoice::at_most(self.options.block_num, self.options.warp_per_block),
+        };
+        let exchange = Exchange {
             terms,
             members: Members::InOrder,
-            // The overrides size the kernels that move rows.
-            grid: match terms.verb {
-                Verb::Route => GridChoice::default(),
-                _ => GridChoice::at_most(self.options.block_num, self.options.warp_per_block),
-            },
-            num_rows: None,
-            follows: false,
+            grid,
+            num_rows,
+            follows,
             operands,
             results,
-        }
-    }
-
-    unsafe fn enqueue(&self, exchange: Exchange<'_>) -> Result<()> {
+        };
         // SAFETY: the caller's promise.
         unsafe { exchange.begin(self.pe, self.stream) }?.finish()
     }
+}
+
+unsafe fn dispatch(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
+    let num_tokens = call.options.check_dispatch(call.buffers)?;
+    let (Options { config, op, .. }, [inputs, outputs]) = (call.options, call.arrays());
+    let (route, shapes) = (routes.record(call.pe, op, config)?, shapes(&config));
+    let [mut slots, source, expert, group_size, demand] = tables(route, &shapes);
+    let (own_slots, mut count) = (shapes[0].with_rows(num_tokens), demand);
+    (slots.shape, count.address) = (&own_slots, outputs[4].address);
+    let tables = [group_size, count, demand, source, expert, slots];
+    let operands = [&[source, slots], &inputs[..]].concat();
+    let [routing, sending] = [Verb::Route, Verb::Dispatch].map(|verb| config.terms(verb, ""));
+    // SAFETY: the caller's promise, and the tables live as long as the session.
+    unsafe {
+        // Combine gives a result for every token that the rank might have had.
+        if num_tokens < config.max_tokens {
+            (call.stream).fill(slots.address, -1, 2 * config.max_tokens * config.top_k)?;
+        }
+        call.run(&routing, [&inputs[1..2], &tables], None, false)?;
+        call.run(&sending, [&operands, &outputs[..4]], None, true)?;
+    }
+    route.has_failed = false;
+    Ok(())
+}
+
+unsafe fn combine(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
+    call.options.check_combine(call.buffers)?;
+    let (Options { config, op, .. }, [inputs, outputs]) = (call.options, call.arrays());
+    let (route, shapes) = (routes.recall(op, &config)?, shapes(&config));
+    route.num_combines += 1;
+    ensure!(
+        call.options.is_in_order || !route.overtook || route.num_combines == 1,
+        "two dispatches of the op ran before their two combines; {REMEDY}"
+    );
+    let [slots, source, ..] = tables(route, &shapes);
+    let label = format!("{}, {}", route.mark, outputs[1].shape);
+    let mut terms = config.terms(Verb::Combine, &label);
+    for ((input, output), follows) in inputs.into_iter().zip(outputs).zip([false, true]) {
+        let (shape, num_rows) = (
+            &input.shape.with_rows(config.capacity()),
+            input.shape.dims[0],
+        );
+        let operands = [source, slots, DeviceArray { shape, ..input }];
+        if !follows || shape.row_len() > 0 {
+            // SAFETY: as in `dispatch`, and no row is read past `num_rows`.
+            unsafe { call.run(&terms, [&operands, &[output]], Some(num_rows), follows) }?;
+        }
+        // The weights travel as they are.
+        terms.quant = Quant::None;
+    }
+    Ok(())
+}
+
+unsafe fn source(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
+    call.options.check_source(call.buffers)?;
+    let (Options { config, op, .. }, kernels) = (call.options, call.pe.kernels());
+    let args = abi::PositionArgs {
+        source: tables(routes.recall(op, &config)?, &shapes(&config))[1].address,
+        positions: call.buffers.results()[0].address() as u64,
+        capacity: config.capacity() as u64,
+        num_ranks: config.world_size as u32,
+        max_tokens: config.max_tokens as u32,
+    };
+    let num_waves = config.capacity().div_ceil(abi::LANES);
+    let grid = kernels.grid(GridChoice::default(), num_waves);
+    // SAFETY: as in `dispatch`.
+    unsafe { kernels.positions.launch(call.stream, grid, &args) }
 }

@@ -83,18 +83,11 @@ impl Heap {
             }
             let _alone = self.connecting.lock();
             if slot.get().is_none() {
-                let window = self.open(idx, card)?;
+                let window = Arc::new(Segment::open(card)?.ok_or(Error::Died(self.name(idx)))?);
                 slot.get_or_init(|| Peer { card, window });
             }
         }
         Ok(())
-    }
-
-    fn open(&self, idx: usize, card: Card) -> Result<Arc<dyn Window>> {
-        match Segment::open(card)? {
-            Some(segment) => Ok(Arc::new(segment)),
-            None => Err(Error::Died(self.name(idx))),
-        }
     }
 
     fn open_remote(&self, idx: usize, card: Card) -> Result<Arc<dyn Window>> {

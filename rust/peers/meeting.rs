@@ -16,6 +16,8 @@ use super::team::{Team, damaged};
 use crate::core::config::Place;
 use crate::{Error, Result};
 
+const WORD: usize = size_of::<usize>();
+
 /// What one peer says in a meeting.
 #[derive(Clone, Debug)]
 pub struct Record {
@@ -24,42 +26,29 @@ pub struct Record {
     /// What the call is, such as "calls barrier_all", or else why the peer cannot make it.
     pub terms: Result<String, String>,
     /// What else the others need to know.
-    pub words: Vec<u64>,
+    pub words: Vec<usize>,
 }
 
 impl Record {
     /// The form of a message: three counts, the words, the rank and the terms.
     fn pack(&self) -> Vec<u8> {
         let (Ok(text) | Err(text)) = &self.terms;
-        let counts = [
-            self.terms.is_err().into(),
-            self.words.len(),
-            self.rank.len(),
-        ];
-        let numbers = [
-            bytemuck::bytes_of(&counts),
-            bytemuck::cast_slice(&self.words),
-        ];
-        [
-            numbers[0],
-            numbers[1],
-            self.rank.as_bytes(),
-            text.as_bytes(),
-        ]
-        .concat()
+        let (rank, is_error) = (self.rank.as_bytes(), self.terms.is_err().into());
+        let numbers = [&[is_error, self.words.len(), rank.len()], &self.words[..]].concat();
+        [bytemuck::cast_slice(&numbers), rank, text.as_bytes()].concat()
     }
 
     fn unpack(bytes: &[u8]) -> Option<Self> {
-        let (counts, rest) = bytes.split_at_checked(size_of::<[usize; 3]>())?;
+        let (counts, rest) = bytes.split_at_checked(3 * WORD)?;
         let [is_error, num_words, rank_len]: [usize; 3] = bytemuck::pod_read_unaligned(counts);
-        let (words, rest) = rest.split_at_checked(num_words.checked_mul(8)?)?;
+        let (words, rest) = rest.split_at_checked(num_words.checked_mul(WORD)?)?;
         let (rank, text) = rest.split_at_checked(rank_len)?;
         let text = String::from_utf8_lossy(text).into_owned();
         Some(Self {
             rank: String::from_utf8_lossy(rank).into_owned(),
             terms: if is_error == 0 { Ok(text) } else { Err(text) },
             words: words
-                .chunks_exact(8)
+                .chunks_exact(WORD)
                 .map(bytemuck::pod_read_unaligned)
                 .collect(),
         })
@@ -177,7 +166,8 @@ impl Meeting {
         let mut launch = arrived
             .range(first..)
             .take_while(|(id, _)| id.of_launch() == first);
-        let problem = if launch.any(|(id, _)| ![0, self.id.program].contains(&id.program)) {
+        let is_unlike = |other: u32| other != self.id.program && other.min(self.id.program) != 0;
+        let problem = if launch.any(|(id, _)| is_unlike(id.program)) {
             let [own, other] = [self.team.heap().own_idx(), peer].map(|idx| self.team.name(idx));
             format!(
                 "ranks disagree: the programs of {own} and {other} make different calls of the verbs"

@@ -29,5 +29,5 @@ pub use mail::CallId;
 pub use meeting::{Meeting, Record};
 pub use process::{HostId, Process};
 pub use segment::{BASE_ALIGNMENT, Card, Segment};
-pub use team::{LINE, Team, Wording};
+pub use team::{LINE, Team};
 pub use window::{Atomic, Health, Window};

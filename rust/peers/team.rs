@@ -21,15 +21,6 @@ const REASON_BYTES: usize = 512;
 /// How long peers that were seen running are taken to be running still.
 const TRUST: Duration = Duration::from_millis(20);
 
-/// What a team's messages call its peers, and what they say once those are out of step.
-#[derive(Clone, Copy)]
-pub struct Wording {
-    /// A peer, such as "rank".
-    pub noun: &'static str,
-    /// That the peers are out of step, and what to do about it.
-    pub remedy: &'static str,
-}
-
 /// The part of a segment from which a peer makes [loans](super::Loan).
 pub(super) struct Store {
     pub start: usize,
@@ -59,9 +50,10 @@ pub struct Team {
 
 impl Team {
     /// Makes the segment of peer `own`, and waits for nobody. The first `num_free` bytes are the
-    /// caller's, and must be as many on every peer. The store gets `store_bytes` more.
+    /// caller's, and must be as many on every peer. The store gets `store_bytes` more. Messages
+    /// call a peer `noun`, and `remedy` says that the peers are out of step and what to do.
     pub fn new(
-        wording: Wording,
+        (noun, remedy): (&'static str, &'static str),
         (own, num_peers): (usize, usize),
         (num_free, store_bytes): (usize, usize),
         directory: Arc<dyn Directory>,
@@ -71,12 +63,12 @@ impl Team {
         let lanes = alarm + LINE + num_peers * REASON_BYTES;
         let store = lanes + num_peers * LANE_BYTES;
         let size = store.saturating_add(store_bytes);
-        let heap = Arc::new(Heap::new(wording.noun, own, num_peers, size, directory)?);
+        let heap = Arc::new(Heap::new(noun, own, num_peers, size, directory)?);
         heap.own().reserve(alarm, store - alarm)?;
         Ok(Arc::new(Self {
             mail: Mail::new(heap.clone(), lanes),
             heap,
-            remedy: wording.remedy,
+            remedy,
             alarm,
             store: Mutex::new(Store {
                 start: store,

@@ -64,7 +64,7 @@ fn drain() {
     let deadline = Deadline::after(GRACE);
     while deadline.elapsed() < GRACE {
         // A program that was launched may not have reached its first call yet.
-        settle::wait_until_idle_or(&[std::process::id()], deadline);
+        settle::wait_for(&[std::process::id()], deadline);
         if num_deferred() == 0 {
             return;
         }

@@ -47,14 +47,6 @@ fn capsule(py: Python<'_>, address: *mut c_void) -> PyResult<Bound<'_, PyAny>> {
 /// A target's name, whether its buffers are in host memory, and its handler.
 type PyTarget<'py> = (&'static str, bool, Bound<'py, PyAny>);
 
-fn wrap_targets(py: Python<'_>, targets: Vec<Target>) -> PyResult<Vec<PyTarget<'_>>> {
-    let wrap = |target: Target| {
-        let handler = capsule(py, target.handler as *mut c_void)?;
-        Ok((target.name, target.memory == Memory::Host, handler))
-    };
-    targets.into_iter().map(wrap).collect()
-}
-
 #[pyfunction]
 fn targets(py: Python<'_>) -> PyResult<Vec<PyTarget<'_>>> {
     let all = [
@@ -65,7 +57,11 @@ fn targets(py: Python<'_>) -> PyResult<Vec<PyTarget<'_>>> {
         crate::mori::cpu::targets(),
         crate::mori::gpu::targets(),
     ];
-    wrap_targets(py, all.concat())
+    let wrap = |target: Target| {
+        let handler = capsule(py, target.handler as *mut c_void)?;
+        Ok((target.name, target.memory == Memory::Host, handler))
+    };
+    all.into_iter().flatten().map(wrap).collect()
 }
 
 #[pyfunction]

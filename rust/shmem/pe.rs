@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Memory;
 use super::memory::HostMemory;
 use crate::core::config::{MAX_DEVICES, Place};
-use crate::peers::{Allocator, BASE_ALIGNMENT, Directory, Record, Team, Wording, meeting};
+use crate::peers::{Allocator, BASE_ALIGNMENT, Directory, LINE, Record, Team, meeting};
 use crate::{Error, Result, ensure};
 
 /// The PEs of this process between their init and their finalize, by id.
@@ -257,17 +257,17 @@ pub fn join(
         "n_pes must be from 1 to {MAX_DEVICES}, not {num_pes}"
     );
     ensure!(own < num_pes, "there is no PE {own} among {num_pes}");
+    // A heap is of no use unless it has room for one array.
+    Allocator::new(size).allocate(LINE, LINE)?;
     let key = |pe| format!("terms/{pe}");
     ensure!(
         directory.lookup(&key(own))?.is_none(),
         "another process or thread has joined as PE {own} already"
     );
-    let terms = format!("calls init with n_pes={num_pes} and a heap of {size} bytes, on {device}");
+    let terms = format!("calls init with n_pes={num_pes} on {device} and a heap of {size} bytes");
     directory.publish(&key(own), terms.as_bytes())?;
-    let wording = Wording {
-        noun: "rank",
-        remedy: "the PEs are out of step until they finalize and init again",
-    };
+    let remedy = "the PEs are out of step until they finalize and init again";
+    let wording = ("rank", remedy);
     // Its card comes before any wait, so that the others can tell if it dies in one.
     let team = Team::new(wording, (own, num_pes), (size, size), directory.clone())?;
     // PEs that disagree on their number would wait for different PEs, so each is checked at once.

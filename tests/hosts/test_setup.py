@@ -56,7 +56,7 @@ def round_trip(backend):
     x, ids = np.arange(8, dtype=np.float32), np.arange(8, dtype=np.int32)[:, None] % 2
     program = harness.Program(layer)
     np.testing.assert_array_equal(program(x, ids), x)
-    return "moeway_post" in program.jitted.lower(*program.put(x, ids)).as_text()
+    return "@moeway_dispatch" in program.jitted.lower(*program.put(x, ids)).as_text()
 
 
 def try_interfaces():

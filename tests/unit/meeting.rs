@@ -7,7 +7,7 @@ use std::time::Duration;
 use fastrand::Rng;
 use moeway::cpu::exchange::matcher::{Matcher, Site};
 use moeway::ffi::Launch;
-use moeway::peers::{Atomic, CallId, Loan, LocalDirectory, Meeting, Record, Team, Window, Wording};
+use moeway::peers::{Atomic, CallId, Loan, LocalDirectory, Meeting, Record, Team, Window};
 use moeway::{Error, settings};
 
 fn teams(num_peers: usize, store_bytes: usize) -> Vec<Arc<Team>> {
@@ -15,7 +15,7 @@ fn teams(num_peers: usize, store_bytes: usize) -> Vec<Arc<Team>> {
     let (directory, noun, remedy) = (Arc::new(LocalDirectory::default()), "peer", "out of step");
     let new = |own| {
         Team::new(
-            Wording { noun, remedy },
+            (noun, remedy),
             (own, num_peers),
             (0, store_bytes),
             directory.clone(),
@@ -50,7 +50,7 @@ fn meeting(team: &Arc<Team>, launch: usize, site: usize) -> Meeting {
     )
 }
 
-fn record(words: Vec<u64>) -> Record {
+fn record(words: Vec<usize>) -> Record {
     Record {
         rank: "a rank".into(),
         terms: Ok("the call".into()),
@@ -61,9 +61,8 @@ fn record(words: Vec<u64>) -> Record {
 #[test]
 fn records_that_outgrow_a_ring_arrive_whole_in_any_order_of_calls() {
     let teams = teams(3, 0);
-    let words = |peer: usize, site: usize| {
-        Vec::from_iter((0..997 * site).map(|idx| (idx * 3 + peer) as u64))
-    };
+    let words =
+        |peer: usize, site: usize| Vec::from_iter((0..997 * site).map(|idx| idx * 3 + peer));
     on_threads(3, |own| {
         let mut sites = Vec::from_iter(0..6);
         Rng::with_seed(own as u64).shuffle(&mut sites);
@@ -94,10 +93,8 @@ fn a_call_goes_ahead_everywhere_or_nowhere_however_its_launch_is_cut_short() {
                 if site == NUM_CALLS {
                     return meeting.close().is_err();
                 }
-                meeting
-                    .join(&record(vec![launch as u64, site as u64]))
-                    .unwrap();
-                let is_own = |record: &Record| record.words == [launch as u64, site as u64];
+                meeting.join(&record(vec![launch, site])).unwrap();
+                let is_own = |record: &Record| record.words == [launch, site];
                 meeting
                     .conclude()
                     .inspect(|all| assert!(all.iter().all(is_own)))

@@ -126,7 +126,7 @@ def before_compiling(edit: Callable[[Any, Sequence[jax.Device]], Any]) -> bool:
     ) -> Any:
         return compile(backend, edit(computation, [*devices.flat]), devices, *args, **options)
 
-    compiler.compile_or_get_cached = edit_and_compile  # type: ignore[assignment]
+    compiler.compile_or_get_cached = edit_and_compile
     return True
 
 

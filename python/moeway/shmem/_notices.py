@@ -25,7 +25,8 @@ class Notices:
         #: What others need to open it.
         self.card = card
         self._fd = os.open(path, os.O_RDWR | os.O_APPEND | os.O_NONBLOCK)
-        weakref.finalize(self, os.close, self._fd)
+        # A thread may still be in `init` as the process exits.
+        weakref.finalize(self, os.close, self._fd).atexit = False
         self._entries: dict[str, str] = {}
         self._num_read = 0
 

@@ -12,7 +12,7 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use crate::ffi::Launch;
-use crate::peers::{CallId, DEFAULT_BYTES, Directory, Meeting, Team, Wording};
+use crate::peers::{CallId, DEFAULT_BYTES, Directory, Meeting, Team};
 use crate::{Error, Result, ensure, settings};
 
 /// This process's number, the number of processes, and where they find each other.
@@ -36,26 +36,19 @@ pub fn team() -> Result<Arc<Team>> {
         .get()
         .ok_or_else(|| Error::Internal("the job is unknown".into()))?;
     let (own, num_processes, directory) = describe()?;
-    let wording = Wording {
-        noun: "process",
-        remedy: "the processes are out of step until you restart the job",
-    };
+    let remedy = "the processes are out of step until you restart the job";
+    let (wording, place) = (("process", remedy), (own, num_processes));
     let size = settings::get().heap_size.unwrap_or(DEFAULT_BYTES);
-    Ok(team
-        .insert(Team::new(
-            wording,
-            (own, num_processes),
-            (0, size),
-            directory,
-        )?)
-        .clone())
+    let made = Team::new(wording, place, (0, size), directory)?;
+    Ok(team.insert(made).clone())
 }
 
 /// The `site` attribute of a custom call whose mesh spans processes.
 pub struct Site {
     /// Its mesh, program and number.
     id: CallId,
-    team: Arc<Team>,
+    /// The team of the job.
+    pub team: Arc<Team>,
     /// The processes that have a device in the mesh.
     peers: Arc<[usize]>,
     /// The devices of the mesh that are in this process.

@@ -4,7 +4,7 @@
 //! of its ranks. Its record in the call's meeting says where those are. The processes of its host
 //! read them in place, and then release them.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use super::local::{self, Part};
 use super::parcel::{self, Parcel};
@@ -75,32 +75,27 @@ impl Shared {
     }
 
     fn read(&mut self, terms: &Terms, records: &[Record]) -> Result<()> {
-        let (mut addresses, mut checksum) = (Vec::new(), 0_u64);
+        let (mut addresses, mut checksum) = (BTreeMap::new(), 0_usize);
         for (&peer, record) in self.meeting.peers.iter().zip(records) {
             let (&[counter, sum], ranks) =
                 record.words.split_first_chunk().unwrap_or((&[0; 2], &[]));
             checksum = checksum.wrapping_add(sum);
             if self.loan.readers.contains(&peer) {
-                self.lenders.push((peer, counter as usize));
+                self.lenders.push((peer, counter));
             }
-            for words in ranks.as_chunks().0 {
-                let [mesh_idx, offset, max_bytes] = words.map(|word| word as usize);
-                addresses.push((
+            for &[mesh_idx, offset, max_bytes] in ranks.as_chunks().0 {
+                addresses.insert(
                     mesh_idx,
                     Address {
                         peer,
                         offset,
                         max_bytes,
                     },
-                ));
+                );
             }
         }
-        addresses.sort_by_key(|(mesh_idx, _)| *mesh_idx);
         ensure!(
-            addresses
-                .iter()
-                .map(|(mesh_idx, _)| *mesh_idx)
-                .eq(0..terms.config.num_devices()),
+            addresses.keys().copied().eq(0..terms.config.num_devices()),
             "ranks disagree: the processes have put the devices of the mesh in different orders"
         );
         ensure!(
@@ -108,7 +103,7 @@ impl Shared {
             "the routings of the ranks do not belong together; use a Routing unchanged, under the \
              mesh and the spec that made it"
         );
-        self.addresses = addresses.into_iter().map(|(_, address)| address).collect();
+        self.addresses = addresses.into_values().collect();
         Ok(())
     }
 
@@ -163,7 +158,7 @@ fn write_parcels(
     parts: &[Part<'_>],
     own: &Segment,
     loan: &Loan,
-) -> Result<Vec<u64>> {
+) -> Result<Vec<usize>> {
     let participants = local::participants(terms, parts)?;
     let is_here = |mesh_idx| {
         parts
@@ -172,19 +167,19 @@ fn write_parcels(
     };
     // The rows of a combine stay on their host, so a process that is alone there copies none.
     let is_read = !loan.readers.is_empty() || matches!(terms.verb, Verb::Route | Verb::Dispatch);
-    let (mut words, mut parcels) = (Vec::<u64>::new(), Vec::new());
+    let (mut words, mut parcels) = (Vec::<usize>::new(), Vec::new());
     for participant in &participants {
         let mut add = || {
             if words.is_empty() {
-                words.extend([loan.open()? as u64, 0]);
+                words.extend([loan.open()?, 0]);
             }
-            words[1] = words[1].wrapping_add(participant.checksum()?);
+            words[1] = words[1].wrapping_add(participant.checksum()? as usize);
             let (arrays, first) = (participant.offer()?, participant.group().start);
             let numbers = participant.rows_read_by(|rank| is_read && !is_here(first + rank))?;
             // The room is for every row, so that whether a dispatch fits does not depend on the ids.
             let max_bytes = parcel::num_bytes(&arrays, participant.num_offered()?);
             let offset = loan.take(max_bytes)?;
-            words.extend([participant.mesh_idx, offset, max_bytes].map(|word| word as u64));
+            words.extend([participant.mesh_idx, offset, max_bytes]);
             // SAFETY: the block has just been taken, and no record names it yet.
             parcels.push((arrays, numbers, unsafe {
                 own.bytes_mut(offset, max_bytes)

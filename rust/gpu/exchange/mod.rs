@@ -10,7 +10,7 @@ use crate::core::fault;
 use crate::core::tensor::Shape;
 use crate::core::verb::{Sizes, Terms, Verb};
 use crate::gpu::driver::Stream;
-use crate::{Result, ensure};
+use crate::{Error, Result, ensure};
 
 /// An array in device memory.
 #[derive(Clone, Copy)]
@@ -63,6 +63,16 @@ impl Begun<'_> {
         let outcome =
             steps.try_for_each(|step| unsafe { step.enqueue(&mut self.rounds, self.stream) });
         self.rounds.or_fail(outcome)
+    }
+}
+
+impl Drop for Begun<'_> {
+    fn drop(&mut self) {
+        if self.steps.len() > 0 {
+            let _ = self
+                .rounds
+                .or_fail(Err(Error::Internal("a call was never finished".into())));
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use crate::core::codec::Quant;
 use crate::core::codec::Wire;
 use crate::core::config::{MAX_ROWS, Overflow};
 use crate::core::tensor::{DType, Float};
-use crate::core::verb::{Terms, Verb};
+use crate::core::verb::Verb;
 use crate::gpu::abi::{
     self, IdType, LANES, MAX_PAYLOADS, PER_LANE, PIECE_BYTES, Real, STEP, Window,
 };
@@ -61,14 +61,8 @@ pub(super) struct Planner<'a> {
 
 impl<'a> Planner<'a> {
     pub fn route(&self) -> Result<Vec<Step<'a>>> {
-        let Exchange {
-            terms,
-            operands,
-            results,
-            grid,
-            ..
-        } = self.call;
-        let config = terms.config;
+        let (operands, results, terms) = (self.call.operands, self.call.results, self.call.terms);
+        let (config, grid) = (terms.config, self.call.grid);
         let local = config.num_local_buckets();
         let buckets = local * config.num_ranks;
         let words = buckets * (self.routing.max_tokens as usize).div_ceil(64);
@@ -196,12 +190,8 @@ impl<'a> Planner<'a> {
 
     pub fn fetch(&self) -> Result<Vec<Step<'a>>> {
         let (operands, results) = (self.call.operands, self.call.results);
-        let Terms {
-            verb,
-            config,
-            quant,
-            ..
-        } = *self.call.terms;
+        let terms = self.call.terms;
+        let (verb, config, quant) = (terms.verb, terms.config, terms.quant);
         let (kernels, rows) = (self.pe.kernels(), &self.payloads[0]);
         let (width, float) = (rows.shape.row_len(), rows.shape.dtype.float());
         let wire = config.wire.filter(|_| verb == Verb::Combine);

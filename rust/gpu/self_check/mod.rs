@@ -58,7 +58,7 @@ pub fn on_first_connection(directory: &dyn Directory, pes: &[Arc<GpuPe>]) -> Res
         pe_idx: pe.pe_idx(),
         ordinal: pe.device().ordinal(),
     }));
-    let (step, key) = (Step::new(directory, &seats, num_pes), |seat: Seat| {
+    let (step, key) = (Step(directory, &seats, num_pes), |seat: Seat| {
         (seat.ordinal, num_pes > 1)
     });
     let (_, have_passed) = step.take("passed", |seat| {

@@ -1,4 +1,8 @@
-//! Checks the messages that arrive, and applies each peer's to this one's segment in their order.
+//! Applies the messages of other hosts to this peer's segment, in the order in which they were sent.
+//!
+//! UCX may deliver them in any order, so each has a sequence number, and one that comes early is
+//! kept. A small message is applied at once. A large put is only announced: its bytes are fetched
+//! afterwards, and the later messages of its sender wait until they have been written.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -12,7 +16,7 @@ use super::worker::{Arrival, Pending};
 use crate::peers::window::{Health, Window};
 use crate::{Error, Result, ensure};
 
-/// The payload of a message that came before its turn.
+/// The payload of a message that has arrived before one that was sent earlier.
 enum Kept {
     Bytes(Vec<u8>),
     Pending(Pending),
@@ -21,12 +25,12 @@ enum Kept {
 /// The messages of one peer.
 #[derive(Default)]
 struct Queue {
-    /// The number of the next to apply. It stays at a large put until that has been written.
-    turn: u64,
+    /// The sequence number of the first message that has not been applied in full.
+    next: u64,
     early: BTreeMap<u64, (Message, Kept)>,
 }
 
-/// A large put whose turn it is, and the checked address in the segment that it goes to.
+/// A large put whose bytes may now be fetched. `to` has been checked to lie within the segment.
 pub struct Transfer {
     pub peer: usize,
     pub pending: Pending,
@@ -65,7 +69,7 @@ impl Inbox {
             state => (state.heard, state.num_silent_beats) = (Some(Instant::now()), 0),
         }
         let mut queue = self.queues[peer].borrow_mut();
-        if header.sequence == queue.turn {
+        if header.sequence == queue.next {
             let is_done = self.apply(peer, header.message, arrival);
             self.go_on(peer, &mut queue, is_done);
         } else {
@@ -77,11 +81,12 @@ impl Inbox {
         }
     }
 
-    /// The large puts to start. Report the end of each to [`Self::transferred`].
+    /// Gives the large puts to fetch. The caller reports the end of each to [`Self::transferred`].
     pub fn take_transfers(&self) -> Vec<Transfer> {
         self.transfers.take()
     }
 
+    /// Notes that the bytes of a large put have been written, or why they never will be.
     pub fn transferred(&self, peer: usize, outcome: Result<()>) {
         match outcome {
             Ok(()) => {
@@ -92,11 +97,12 @@ impl Inbox {
         }
     }
 
-    /// If the message whose turn it is is done, applies those that were waiting for it.
+    /// Applies the messages that came early, until one is missing or has yet to be fetched.
+    /// `is_done` says whether the message numbered `queue.next` has been applied in full.
     fn go_on(&self, peer: usize, queue: &mut Queue, mut is_done: bool) {
         while is_done {
-            queue.turn += 1;
-            is_done = match queue.early.remove(&queue.turn) {
+            queue.next += 1;
+            is_done = match queue.early.remove(&queue.next) {
                 Some((message, Kept::Bytes(bytes))) => {
                     self.apply(peer, message, Arrival::Eager(&bytes))
                 }
@@ -108,7 +114,8 @@ impl Inbox {
         }
     }
 
-    /// Tells whether the message is done. One that is refused ends the conversation.
+    /// Applies a message, or queues its transfer, and returns whether it has been applied in full.
+    /// A message that is not valid ends the connection to its sender.
     fn apply(&self, peer: usize, message: Message, arrival: Arrival<'_>) -> bool {
         let is_done = matches!(arrival, Arrival::Eager(_));
         let outcome = match (message, arrival) {
@@ -128,7 +135,7 @@ impl Inbox {
         let Err(error) = outcome else {
             return is_done;
         };
-        // UCX keeps the socket of an endpoint that is closed, so the peer would not notice.
+        // UCX keeps the socket of a closed endpoint open, so the peer must be told in a message.
         self.say(peer, Message::Goodbye { exits: true }, Payload::NONE);
         self.hub.fail(peer, error);
         false
@@ -188,7 +195,7 @@ impl Inbox {
     fn answer(&self, peer: usize, id: u64, bytes: &[u8]) -> Result<()> {
         let link = &self.hub.links[peer];
         let mut state = link.state.lock();
-        // Its caller may have stopped waiting.
+        // The call is no longer listed if the thread that made it has stopped waiting.
         let Some(call) = state.calls.get_mut(&id) else {
             return Ok(());
         };

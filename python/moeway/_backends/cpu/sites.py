@@ -41,7 +41,7 @@ def number(module: Any, devices: Sequence[jax.Device]) -> Any:
         for idx, call in enumerate(calls):
             # rust/cpu/exchange/matcher.rs reads these. A program's hash is never zero.
             words = [program >> 1 | 1, idx, *mesh, *(process for _, process in members)]
-            _add_attribute(call, "site", ir.DenseElementsAttr.get(np.array(words, np.int32)))
+            _add_attribute(call, "site", ir.DenseElementsAttr.get(np.array(words, np.int32).data))
     return module
 
 

@@ -19,6 +19,7 @@ use super::local::Rank;
 use super::parcel::Parcel;
 use super::shared::{Address, Shared};
 use crate::Result;
+use crate::core::tensor::cast;
 use crate::core::verb::Verb;
 use crate::cpu::kernels::{Offer, Participant};
 use crate::peers::topology::Topology;
@@ -110,18 +111,15 @@ impl<'a> Crossing<'a> {
                 .shared
                 .open(own_peer, self.addresses[own].offset, &like)?
                 .arrays;
+            let tokens = self.tokens_by_host(participant)?;
+            let mut parcel = Parcel {
+                arrays,
+                numbers: &[],
+                reply_offset: 0,
+            };
             for host in self.other_hosts() {
-                let numbers =
-                    &participant.rows_read_by(|rank| self.topology.host_of(rank) == host)?;
-                self.send(
-                    own,
-                    host,
-                    &Parcel {
-                        arrays: arrays.clone(),
-                        numbers,
-                        reply_offset: 0,
-                    },
-                )?;
+                parcel.numbers = &tokens[host];
+                self.send(own, host, &parcel)?;
             }
         }
         let members = self.topology.members(self.host).iter();
@@ -142,6 +140,14 @@ impl<'a> Crossing<'a> {
                 .arrays;
         }
         Ok(())
+    }
+
+    /// The tokens of a rank that have a slot on each host. A tally is one row, which all need.
+    fn tokens_by_host(&self, rank: &Participant<'_>) -> Result<Vec<Vec<u32>>> {
+        Ok(match rank.operands.get(1) {
+            Some(slots) => (self.topology).tokens_by_host(cast(slots.bytes)?, rank.sizes.top_k),
+            None => vec![vec![0]; self.topology.num_hosts()],
+        })
     }
 
     /// The other hosts, starting with the next so that not all send to the same one at once.

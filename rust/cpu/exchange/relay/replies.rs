@@ -110,8 +110,7 @@ impl Crossing<'_> {
 
     /// Sends each other host the tokens of a rank that have a slot there.
     fn ask(&self, participant: &Participant<'_>, reply_row_bytes: usize) -> Result<Vec<Question>> {
-        let slots = cast(participant.operands[1].bytes)?;
-        let mut tokens = self.topology.tokens_by_host(slots, participant.sizes.top_k);
+        let mut tokens = self.tokens_by_host(participant)?;
         let ask = |host: usize| {
             let tokens = std::mem::take(&mut tokens[host]);
             let reply_offset = self.shared.loan.take(tokens.len() * reply_row_bytes)?;

@@ -107,11 +107,12 @@ api! {
     );
 }
 
-/// Calls a function of a [`Library`], and turns its status into a `Result`. It is unsafe.
+/// Calls a function of HIP, and turns its status into a `Result`. It is unsafe. The first argument
+/// is the [`Library`], or a [`Device`](super::Device) that is to be current during the call.
 #[macro_export]
 macro_rules! hip {
-    ($library:expr, $name:ident($($arg:expr),* $(,)?)) => {
-        $library.check(stringify!($name), ($library.api.$name)($($arg),*))
+    ($target:expr, $name:ident($($arg:expr),* $(,)?)) => {
+        $target.call(stringify!($name), |api| (api.$name)($($arg),*))
     };
 }
 
@@ -196,8 +197,9 @@ impl Library {
         Ok(this)
     }
 
-    /// Turns the status that `call` returned into a `Result`.
-    pub fn check(&self, call: &'static str, code: u32) -> Result<()> {
+    /// Runs `work`, which makes the call named `call`, and turns its status into a `Result`.
+    pub fn call(&self, call: &'static str, work: impl FnOnce(&Api) -> u32) -> Result<()> {
+        let code = work(&self.api);
         if code == 0 {
             return Ok(());
         }

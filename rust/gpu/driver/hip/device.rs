@@ -4,7 +4,7 @@ use std::ffi::CStr;
 
 use hip_sys::hiprt::{hipDeviceAttribute_t as Attribute, hipError_t};
 
-use super::api::{self, Library, library};
+use super::api::{self, Api, Library, library};
 use crate::{Error, Result, ensure, hip};
 
 /// One GPU, by HIP's ordinal.
@@ -71,6 +71,11 @@ impl Device {
         outcome.and_then(|value| restored.map(|()| value))
     }
 
+    /// [`Library::call`], with this as the thread's current device.
+    pub fn call(self, call: &'static str, work: impl FnOnce(&Api) -> u32) -> Result<()> {
+        self.with(|| self.library.call(call, work))
+    }
+
     /// Its product name.
     pub fn name(self) -> Result<String> {
         let mut name = [0_u8; 256];
@@ -132,7 +137,7 @@ impl Device {
             )));
         }
         // SAFETY: the call takes no pointer.
-        match self.with(|| unsafe { hip!(self.library, hipDeviceEnablePeerAccess(other, 0)) }) {
+        match unsafe { hip!(self, hipDeviceEnablePeerAccess(other, 0)) } {
             // XLA enables it too.
             Err(error) if api::is(&error, hipError_t::hipErrorPeerAccessAlreadyEnabled) => Ok(()),
             outcome => outcome,

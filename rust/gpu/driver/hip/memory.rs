@@ -41,12 +41,7 @@ impl DeviceMemory {
         };
         let mut start = ptr::null_mut();
         // SAFETY: the call writes one pointer.
-        device.with(|| unsafe {
-            hip!(
-                device.library,
-                hipExtMallocWithFlags(&mut start, num_bytes, flags)
-            )
-        })?;
+        unsafe { hip!(device, hipExtMallocWithFlags(&mut start, num_bytes, flags)) }?;
         Ok(Self {
             device,
             address: start as u64,
@@ -82,7 +77,7 @@ impl DeviceMemory {
         let (device, start) = (self.device, self.address as *mut c_void);
         let mut handle = hipIpcMemHandle_t { reserved: [0; 64] };
         // SAFETY: the call writes one handle, and `start` is the base of a live allocation.
-        device.with(|| unsafe { hip!(device.library, hipIpcGetMemHandle(&mut handle, start)) })?;
+        unsafe { hip!(device, hipIpcGetMemHandle(&mut handle, start)) }?;
         Ok(bytemuck::cast(handle.reserved))
     }
 }
@@ -91,7 +86,7 @@ impl Drop for DeviceMemory {
     fn drop(&mut self) {
         let (device, start) = (self.device, self.address as *mut c_void);
         // SAFETY: the allocation is ours, and the call first waits for the device's kernels.
-        let _ = device.with(|| unsafe { hip!(device.library, hipFree(start)) });
+        let _ = unsafe { hip!(device, hipFree(start)) };
     }
 }
 
@@ -109,12 +104,7 @@ impl ImportedMemory {
         };
         let (mut start, flags) = (ptr::null_mut(), api::IPC_LAZY_PEER_ACCESS);
         // SAFETY: the call writes one pointer, and the driver checks the handle.
-        device.with(|| unsafe {
-            hip!(
-                device.library,
-                hipIpcOpenMemHandle(&mut start, handle, flags)
-            )
-        })?;
+        unsafe { hip!(device, hipIpcOpenMemHandle(&mut start, handle, flags)) }?;
         Ok(Self {
             device,
             address: start as u64,
@@ -131,7 +121,7 @@ impl Drop for ImportedMemory {
     fn drop(&mut self) {
         let (device, start) = (self.device, self.address as *mut c_void);
         // SAFETY: the mapping is ours.
-        let _ = device.with(|| unsafe { hip!(device.library, hipIpcCloseMemHandle(start)) });
+        let _ = unsafe { hip!(device, hipIpcCloseMemHandle(start)) };
     }
 }
 
@@ -150,35 +140,23 @@ unsafe impl<T: Sync> Sync for Pinned<T> {}
 impl<T: Zeroable> Pinned<T> {
     /// Allocates a zeroed value for the kernels of `device`.
     pub fn new(device: Device) -> Result<Self> {
-        device.with(|| {
-            let (mut start, mut on_device) = (ptr::null_mut(), ptr::null_mut());
-            let flags = api::HOST_MALLOC_COHERENT;
-            // SAFETY: the call writes one pointer.
-            unsafe {
-                hip!(
-                    device.library,
-                    hipHostMalloc(&mut start, size_of::<T>(), flags)
-                )
-            }?;
-            let value = NonNull::new(start.cast::<T>())
-                .ok_or_else(|| Error::Rocm("hipHostMalloc returned no memory".into()))?;
-            // SAFETY: the allocation starts a page, and is large enough.
-            unsafe { value.write(T::zeroed()) };
-            let mut this = Self {
-                device,
-                value,
-                device_address: 0,
-            };
-            // SAFETY: the call writes one pointer, and `start` is pinned.
-            unsafe {
-                hip!(
-                    device.library,
-                    hipHostGetDevicePointer(&mut on_device, start, 0)
-                )
-            }?;
-            this.device_address = on_device as u64;
-            Ok(this)
-        })
+        let (mut start, mut on_device) = (ptr::null_mut(), ptr::null_mut());
+        let flags = api::HOST_MALLOC_COHERENT;
+        // SAFETY: the call writes one pointer.
+        unsafe { hip!(device, hipHostMalloc(&mut start, size_of::<T>(), flags)) }?;
+        let value = NonNull::new(start.cast::<T>())
+            .ok_or_else(|| Error::Rocm("hipHostMalloc returned no memory".into()))?;
+        // SAFETY: the allocation starts a page, and is large enough.
+        unsafe { value.write(T::zeroed()) };
+        let mut this = Self {
+            device,
+            value,
+            device_address: 0,
+        };
+        // SAFETY: the call writes one pointer, and `start` is pinned.
+        unsafe { hip!(device, hipHostGetDevicePointer(&mut on_device, start, 0)) }?;
+        this.device_address = on_device as u64;
+        Ok(this)
     }
 
     /// Where kernels find it.
@@ -200,6 +178,6 @@ impl<T> Drop for Pinned<T> {
     fn drop(&mut self) {
         let (device, start) = (self.device, self.value.as_ptr().cast());
         // SAFETY: the allocation is ours, and the call first waits for the device's kernels.
-        let _ = device.with(|| unsafe { hip!(device.library, hipHostFree(start)) });
+        let _ = unsafe { hip!(device, hipHostFree(start)) };
     }
 }

@@ -40,7 +40,7 @@ impl Module {
     pub unsafe fn load(device: Device, bundle: &'static [u8]) -> Result<Arc<Self>> {
         let (mut handle, image) = (ptr::null_mut(), bundle.as_ptr().cast());
         // SAFETY: the caller's promise, and the call writes one pointer.
-        device.with(|| unsafe { hip!(device.library, hipModuleLoadData(&mut handle, image)) })?;
+        unsafe { hip!(device, hipModuleLoadData(&mut handle, image)) }?;
         Ok(Arc::new(Self {
             device,
             handle: handle as usize,
@@ -57,12 +57,12 @@ impl Module {
         let (device, module, mut handle) =
             (self.device, self.handle as hipModule_t, ptr::null_mut());
         // SAFETY: the module is loaded, and the call writes one pointer.
-        device.with(|| unsafe {
+        unsafe {
             hip!(
-                device.library,
+                device,
                 hipModuleGetFunction(&mut handle, module, name.as_ptr())
             )
-        })?;
+        }?;
         Ok(Function {
             module: self.clone(),
             handle: handle as usize,
@@ -82,12 +82,12 @@ pub unsafe fn find_global(
 ) -> Result<Option<(u64, usize)>> {
     let (mut start, mut num_bytes, name) = (ptr::null_mut(), 0, name.as_ptr());
     // SAFETY: the caller's promise, and the call writes one pointer and one size.
-    let outcome = device.with(|| unsafe {
+    let outcome = unsafe {
         hip!(
-            device.library,
+            device,
             hipModuleGetGlobal(&mut start, &mut num_bytes, module.cast(), name)
         )
-    });
+    };
     match outcome {
         Err(error) if api::is(&error, hipError_t::hipErrorNotFound) => Ok(None),
         outcome => outcome.map(|()| Some((start as u64, num_bytes))),
@@ -98,7 +98,7 @@ impl Drop for Module {
     fn drop(&mut self) {
         let (device, module) = (self.device, self.handle as hipModule_t);
         // SAFETY: the module is ours, and no `Function` of it is left.
-        let _ = device.with(|| unsafe { hip!(device.library, hipModuleUnload(module)) });
+        let _ = unsafe { hip!(device, hipModuleUnload(module)) };
     }
 }
 
@@ -129,11 +129,11 @@ impl Function {
         let (blocks, threads, stream) = (grid.num_blocks, grid.num_threads, stream.raw());
         let (none, extra) = (ptr::null_mut(), extra.as_mut_ptr());
         // SAFETY: the caller's promise. HIP copies the arguments before it returns.
-        device.with(|| unsafe {
+        unsafe {
             hip!(
-                device.library,
+                device,
                 hipModuleLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, none, extra)
             )
-        })
+        }
     }
 }

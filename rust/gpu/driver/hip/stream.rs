@@ -53,8 +53,7 @@ impl Stream<'_> {
     /// Waits for all its work. moeway's kernels have deadlines, but RCCL's do not.
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is alive.
-        self.device
-            .with(|| unsafe { hip!(self.device.library, hipStreamSynchronize(self.raw())) })
+        unsafe { hip!(self.device, hipStreamSynchronize(self.raw())) }
     }
 
     /// Queues the zeroing of `num_bytes` at `to`.
@@ -63,10 +62,9 @@ impl Stream<'_> {
     ///
     /// The bytes are device memory that the caller may write until the work is done.
     pub unsafe fn zero(self, to: u64, num_bytes: usize) -> Result<()> {
-        let (library, to) = (self.device.library, to as *mut c_void);
+        let (device, to) = (self.device, to as *mut c_void);
         // SAFETY: the caller's promise.
-        self.device
-            .with(|| unsafe { hip!(library, hipMemsetAsync(to, 0, num_bytes, self.raw())) })
+        unsafe { hip!(device, hipMemsetAsync(to, 0, num_bytes, self.raw())) }
     }
 
     /// Queues the storing of `count` copies of `value` at `to`.
@@ -75,10 +73,9 @@ impl Stream<'_> {
     ///
     /// As for [`Self::zero`].
     pub unsafe fn fill(self, to: u64, value: i32, count: usize) -> Result<()> {
-        let (library, to) = (self.device.library, to as *mut c_void);
+        let (device, to) = (self.device, to as *mut c_void);
         // SAFETY: the caller's promise.
-        self.device
-            .with(|| unsafe { hip!(library, hipMemsetD32Async(to, value, count, self.raw())) })
+        unsafe { hip!(device, hipMemsetD32Async(to, value, count, self.raw())) }
     }
 
     /// Queues a copy between any two of the host and the GPUs that this one can address.
@@ -88,14 +85,14 @@ impl Stream<'_> {
     /// Until the work is done, `from` is readable and `to` is the caller's to write.
     pub unsafe fn copy(self, to: u64, from: u64, num_bytes: usize) -> Result<()> {
         let (to, from) = (to as *mut c_void, from as *const c_void);
-        let (library, kind) = (self.device.library, hipMemcpyKind::hipMemcpyDefault);
+        let (device, kind) = (self.device, hipMemcpyKind::hipMemcpyDefault);
         // SAFETY: the caller's promise.
-        self.device.with(|| unsafe {
+        unsafe {
             hip!(
-                library,
+                device,
                 hipMemcpyAsync(to, from, num_bytes, kind, self.raw())
             )
-        })
+        }
     }
 
     /// Copies `bytes` to the device, and waits.
@@ -129,9 +126,7 @@ impl OwnedStream {
     pub fn new(device: Device) -> Result<Self> {
         let (mut handle, flags) = (ptr::null_mut(), api::STREAM_NON_BLOCKING);
         // SAFETY: the call writes one pointer.
-        device.with(|| unsafe {
-            hip!(device.library, hipStreamCreateWithFlags(&mut handle, flags))
-        })?;
+        unsafe { hip!(device, hipStreamCreateWithFlags(&mut handle, flags)) }?;
         Ok(Self(Stream {
             device,
             handle: handle as usize,
@@ -149,6 +144,6 @@ impl Drop for OwnedStream {
     fn drop(&mut self) {
         let (device, handle) = (self.0.device, self.0.raw());
         // SAFETY: the stream is ours, and every borrow of it has ended.
-        let _ = device.with(|| unsafe { hip!(device.library, hipStreamDestroy(handle)) });
+        let _ = unsafe { hip!(device, hipStreamDestroy(handle)) };
     }
 }
