@@ -191,19 +191,14 @@ pub fn checksum(
             && to < config.num_ranks
             && row < config.capacity;
         let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        exists.then(|| {
-            mix(mix(
-                mix((source << 32 | row) as u64) ^ (mesh_idx - rank + to + 1) as u64
-            ))
-        })
+        let holder = (mesh_idx - rank + to + 1) as u64;
+        exists.then(|| mix(mix(mix((source << 32 | row) as u64) ^ holder)))
     };
     let mut sum = 0_u64;
-    for (row, &source) in source
-        .iter()
-        .enumerate()
-        .filter(|(_, source)| **source >= 0)
-    {
-        sum = sum.wrapping_add(hash(source as usize, rank, row)?);
+    for (row, &source) in source.iter().enumerate() {
+        if source >= 0 {
+            sum = sum.wrapping_add(hash(source as usize, rank, row)?);
+        }
     }
     for (token, slots) in (rank * sizes.num_tokens..).zip(slots.chunks(sizes.top_k.max(1))) {
         for (idx, slot @ &[to, row]) in slots.iter().enumerate() {

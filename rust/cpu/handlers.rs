@@ -37,10 +37,14 @@ static MATCHER: Mutex<Matcher> = Mutex::new(Matcher::new());
 
 /// The targets for the CPU platform.
 pub fn targets() -> Vec<Target> {
-    let verbs = verb_targets!("moeway_", Memory::Host, |verb, call| execute(verb, call, 1));
+    let verbs = verb_targets!("moeway_", Memory::Host, serve);
     let check = target!("moeway_check", Memory::Host, Verb::Route.name(), check);
     let product = target!("moeway_grouped_matmul", Memory::Host, PRODUCT, multiply);
     [&verbs[..], &[check, product]].concat()
+}
+
+fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
+    arrive(verb, call, Ok(1))
 }
 
 fn multiply(mut call: Call<'_>) -> Result<()> {
@@ -67,6 +71,8 @@ fn check(mut call: Call<'_>) -> Result<()> {
     cast_mut::<i32>(results[0].bytes)?.fill(0);
     match fault::raise_packed(&config, cast(operands[1].bytes)?) {
         Ok(()) => Ok(()),
+        // The program has native verbs too, whose peers must learn that the launch has ended.
+        Err(error) if call.int32s("site").is_ok() => arrive(Verb::Route, call, Err(error)),
         Err(error) => call.run_later(|_| {
             settle::wait_until_idle();
             Err(error)
@@ -79,14 +85,15 @@ struct Guest {
     call: Deferred,
     terms: Terms,
     mesh_idx: usize,
-    /// The position of the first operand that the verb itself takes.
-    first_operand: usize,
+    /// The position of the first operand that the verb itself takes, or an error that every device
+    /// of the mesh has found.
+    first_operand: Result<usize>,
     /// Its site, if the mesh spans processes.
     site: Option<Site>,
 }
 
-/// Serves a verb whose own operands start at position `first_operand`.
-pub(super) fn execute(verb: Verb, mut call: Call<'_>, first_operand: usize) -> Result<()> {
+/// Leaves a call in the lobby. See [`Guest::first_operand`].
+pub(super) fn arrive(verb: Verb, mut call: Call<'_>, first_operand: Result<usize>) -> Result<()> {
     static WATCHDOG: Once = Once::new();
     WATCHDOG.call_once(|| threads::spawn(watch));
 
@@ -145,10 +152,13 @@ struct Work {
 impl Work {
     fn begin(mut self) {
         let meeting = self.peers.as_ref().map(|(meeting, _)| meeting.clone());
-        let terms = self.guests[0].terms.clone();
+        let (terms, found) = (
+            self.guests[0].terms.clone(),
+            self.guests[0].first_operand.clone(),
+        );
         let begun = self.step(|parts| {
             meeting.as_ref().map_or(Ok(()), Meeting::prepare)?;
-            Exchange::begin(terms, &parts, meeting)
+            found.and_then(|_| Exchange::begin(terms, &parts, meeting))
         });
         let (exchange, start) = match begun {
             Ok(exchange) => (exchange, Instant::now()),
@@ -167,8 +177,8 @@ impl Work {
         if let Err(error) = self.step(|parts| exchange.finish(parts)) {
             return self.fail(error);
         }
-        // Completing a call runs the rest of its device's program, so each needs a thread. On XLA's
-        // own thread it runs nothing, since XLA has yet to see that device's future.
+        // Completing a call runs the rest of its device's program, so each needs a thread. This
+        // thread takes its own device's. If its handler has not yet returned, XLA goes on from there.
         let own = self.guests.swap_remove(self.own);
         self.guests
             .into_iter()
@@ -176,11 +186,13 @@ impl Work {
         own.call.complete_here(Ok(()));
     }
 
-    /// Runs `step` on the buffers of all devices. The other processes cannot know of a panic.
+    /// Runs `step` on the buffers of all devices. After a panic this process gives up, since the
+    /// others would not know of it.
     fn step<T>(&mut self, step: impl FnOnce(Vec<Part<'_>>) -> Result<T>) -> Result<T> {
         let parts = self.guests.iter_mut().map(|guest| {
             let (operands, results) = guest.call.tensors()?;
-            let operands = operands.into_iter().skip(guest.first_operand).collect();
+            let first = guest.first_operand.clone().unwrap_or_default();
+            let operands = operands.into_iter().skip(first).collect();
             Ok(Part {
                 mesh_idx: guest.mesh_idx,
                 operands,

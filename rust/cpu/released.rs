@@ -4,25 +4,24 @@
 //! `all_gather` of the tickets, and a *collect* that took those and the operands. Now the post
 //! gives zeros, and the collect is the whole verb.
 
-use super::handlers::execute;
+use super::handlers::arrive;
+use crate::core::verb::Verb;
 use crate::ffi::{Call, Memory, Target};
 use crate::{Result, verb_targets};
 
 /// Their names never change.
 pub fn targets() -> Vec<Target> {
-    [
-        verb_targets!("moeway_post_", Memory::Host, |_, call| post(call)),
-        verb_targets!("moeway_collect_", Memory::Host, |verb, call| execute(
-            verb, call, 2
-        )),
-    ]
-    .concat()
+    let posts = verb_targets!("moeway_post_", Memory::Host, |_, call| post(call));
+    let collects = verb_targets!("moeway_collect_", Memory::Host, collect);
+    [posts, collects].concat()
+}
+
+fn collect(verb: Verb, call: Call<'_>) -> Result<()> {
+    arrive(verb, call, Ok(2))
 }
 
 fn post(mut call: Call<'_>) -> Result<()> {
-    call.tensors()?
-        .1
-        .into_iter()
-        .for_each(|ticket| ticket.bytes.fill(0));
+    let (_, tickets) = call.tensors()?;
+    tickets.into_iter().for_each(|it| it.bytes.fill(0));
     Ok(())
 }

@@ -12,6 +12,7 @@ use std::sync::OnceLock;
 use std::thread::sleep;
 use std::time::Duration;
 
+use super::exchange;
 use crate::peers::{Deadline, Meeting, Record};
 use crate::settings;
 
@@ -99,11 +100,11 @@ fn wait(pids: &[u32], deadline: Deadline, mut share: impl FnMut(Finding) -> Find
     let look = || {
         let is_early = deadline.elapsed() < BRIEFLY;
         let is_excused = || !is_early && CENSUS.get().is_some_and(|it| it.has_other_launches());
+        let is_working = || exchange::is_under_way() || is_running(pids, is_early);
         match deadline.check(String::new) {
             Err(_) => Finding::OutOfTime,
-            Ok(()) if is_in_callback() || is_running(pids, is_early) && !is_excused() => {
-                Finding::Busy
-            }
+            Ok(()) if is_in_callback() => Finding::Busy,
+            Ok(()) if is_working() && !is_excused() => Finding::Busy,
             Ok(()) => Finding::Idle,
         }
     };

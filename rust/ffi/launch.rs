@@ -3,7 +3,8 @@
 //! XLA's run id alone cannot give it. JAX counts it in 32 bits from a hash of the program, so two
 //! launches can share one, and may do so in one process and not in its peers. But a program that is
 //! compiled later has later [sites](super::site), and on a GPU so has every later launch. So a
-//! launch is its run id and the sites that it can have.
+//! launch also notes how many sites existed when it began. A call with the same run id and a site
+//! that came later, as after a recompilation, belongs to another launch.
 
 use std::collections::VecDeque;
 

@@ -3,8 +3,8 @@
 //! It is the op's latest. But in a program that release 0.1.0 exported, XLA keeps the order of the
 //! calls only within one function, and may interleave two that do not depend on each other. There
 //! each call passes on a mark that names the last dispatch of its function, and a combine fails
-//! if another function's has come between. Where its function made none, it fails if the launch has
-//! left it two to choose from.
+//! if another function's has come between. A combine whose own function has made no dispatch fails
+//! if the launch has made two dispatches of the op, either of which it might be meant to undo.
 
 use std::collections::VecDeque;
 

@@ -37,7 +37,7 @@ impl Loan {
     }
 
     /// Takes a block, and gives its offset. If there is no room, it first waits for the readers of
-    /// the calls that have ended, who need nothing more from this peer.
+    /// the calls that have ended here. If that wait fails, this peer gives up.
     pub fn take(&self, len: usize) -> Result<usize> {
         let (team, mut offset) = (&self.team, 0);
         let try_to_take = || {
@@ -59,17 +59,11 @@ impl Loan {
             }
             Ok(true)
         };
-        let readers = || {
-            Vec::from_iter(
-                team.store
-                    .lock()
-                    .lent
-                    .iter()
-                    .take(1)
-                    .flat_map(|loan| loan.1.clone()),
-            )
-        };
-        team.wait(try_to_take, readers)?;
+        let oldest_readers = || team.store.lock().lent.first().map(|loan| loan.1.clone());
+        match team.wait(try_to_take, || oldest_readers().unwrap_or_default()) {
+            Err(error @ Error::Exhausted { .. }) => return Err(error),
+            outcome => team.or_give_up(outcome)?,
+        }
         self.blocks.lock().push(offset);
         team.heap().own().reserve(offset, len).map(|()| offset)
     }

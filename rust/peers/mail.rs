@@ -78,7 +78,8 @@ struct Lane {
     arrived: Arrived,
 }
 
-/// One peer's end of the messages. No method waits for another peer to act.
+/// One peer's end of the messages. No method waits for another peer to make a call, though a send
+/// to another host may wait for the network.
 pub struct Mail {
     heap: Arc<Heap>,
     /// The offset of the first lane, in every segment.

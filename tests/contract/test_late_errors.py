@@ -28,11 +28,11 @@ def spin_until(event):
         np.sort(np.arange(1e6)[::-1])
 
 
-def seconds_to_fail(program, x, delay):
+def seconds_to_fail(program, x, delay, read=jax.block_until_ready):
     delays, ids = np.array([delay, 0], np.float32), np.full((4, 1), 77, np.int32)
     start = time.monotonic()
     with pytest.raises(jax.errors.JaxRuntimeError, match="is 77"):
-        program(ids, x, delays)
+        read(program.jitted(*program.put(ids, x, delays))[0])
     return time.monotonic() - start
 
 
@@ -54,6 +54,8 @@ def fail_beside_a_late_psum():
     while (seconds := seconds_to_fail(computing, x, steps)) < DELAY_SECONDS:
         assert steps < 2e9, "the error does not wait for the late rank"
         steps = min(2e9, steps * min(10, 1.2 * DELAY_SECONDS / seconds))
+    # Reading a result makes views of its shards, which are not the results of another launch.
+    assert seconds_to_fail(computing, x, steps, np.asarray) > DELAY_SECONDS / 2
     sleeping = with_delay(sleep)
     seconds_to_fail(sleeping, x, 0)
     assert seconds_to_fail(sleeping, x, 1) >= 1

@@ -157,6 +157,45 @@ def test_a_routing_that_one_rank_has_changed_is_an_error_for_all_and_the_next_ca
     in_a_job(change_a_routing)
 
 
+def carry_a_placeholder():
+    def pipelined(x, ids):
+        def step(routing, _):
+            rows = moeway.dispatch(x, routing)
+            return harness.route(ids, num_experts=4), moeway.combine(rows, routing)
+
+        first = jax.tree.map(jnp.zeros_like, harness.route(ids, num_experts=4))
+        return tuple(lax.scan(step, first, length=2)[1])
+
+    x, ids = operands(4)
+    void, out = harness.run(pipelined, x, ids)
+    harness.assert_same_bits(void, np.zeros_like(void))
+    harness.assert_same_bits(out, expected(x, ids, 4))
+
+
+def test_a_routing_of_zeros_may_be_the_first_carry_of_a_loop():
+    in_a_job(carry_a_placeholder)
+
+
+def fail_in_the_other_back_end():
+    def mixed(x, ids, other_ids, steps, work):
+        other = harness.route(other_ids, num_experts=4, backend="xla")
+        # The native verbs have work before them, so that XLA runs them beside the other route.
+        for _ in range(30):
+            work = jnp.tanh(work @ work)
+        first = round_trip(x + (lax.psum(work, "ep")[0, 0] > 1e9), ids)
+        return first, round_trip(late(first, steps[0] + (first[0, 0] > 1e9)), ids), other.num_rows
+
+    program, (x, ids) = harness.Program(mixed), operands(4)
+    work = np.ones((4 * 64, 64), np.float32)
+    for steps in np.int32([[0, 0, 1, 1], [1, 1, 0, 0]]) * np.int32(3e7):
+        assert "is 99" in error_of_all(lambda s=steps: program(x, ids, ids * 0 + 99, s, work))
+        harness.assert_same_bits(program(x, ids, ids, 0 * steps, work)[0], expected(x, ids, 4))
+
+
+def test_an_error_of_the_xla_back_end_leaves_the_native_verbs_of_its_program_in_step():
+    in_a_job(fail_in_the_other_back_end)
+
+
 def run_unlike_programs():
     def longer(x, ids):
         return round_trip(round_trip(x, ids), ids)

@@ -32,5 +32,11 @@ def has_other_launches() -> bool:
     """Whether results are pending on more than one set of CPU devices."""
     pending = [x for x in jax.live_arrays("cpu") if not x.is_deleted() and not x.is_ready()]
     spread = [x for x in pending if len(x.sharding.device_set) > 1]
-    shards = {id(shard.data) for x in spread for shard in x.addressable_shards}
-    return len({frozenset(x.sharding.device_set) for x in pending if id(x) not in shards}) > 1
+    # JAX makes arrays of one device that are views of these, as when the host reads a result.
+    shards = {
+        (frozenset([device]), x.sharding.shard_shape(x.shape), x.dtype)
+        for x in spread
+        for device in x.sharding.device_set
+    }
+    kinds = {(frozenset(x.sharding.device_set), x.shape, x.dtype) for x in pending}
+    return len({devices for devices, _, _ in kinds - shards}) > 1

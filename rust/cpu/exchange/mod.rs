@@ -18,11 +18,20 @@ mod relay;
 mod shared;
 
 pub use local::Part;
+use parking_lot::RwLock;
 use shared::Shared;
 
 use crate::Result;
 use crate::core::verb::Terms;
 use crate::peers::Meeting;
+
+/// Each call holds this while it moves rows between processes, and may sleep on the network.
+static UNDER_WAY: RwLock<()> = RwLock::new(());
+
+/// Whether a call that all its processes have agreed to has yet to finish in this one.
+pub fn is_under_way() -> bool {
+    UNDER_WAY.is_locked()
+}
 
 /// A call that has begun. It borrows nothing, so another thread may finish it.
 pub struct Exchange {
@@ -57,15 +66,17 @@ impl Exchange {
             return local::pull(participants.iter().zip(parts), &offers);
         };
         shared.meet(&self.terms)?;
+        if shared.is_void {
+            let results = parts.into_iter().flat_map(|part| part.results);
+            results.for_each(|result| result.bytes.fill(0));
+            return shared.release(Ok(()));
+        }
+        let _under_way = UNDER_WAY.read();
         let outcome = local::participants(&self.terms, &parts).and_then(|participants| {
             let mut offers = local::offers(&self.terms, &participants)?;
             shared.open_parcels(&participants, &mut offers)?;
-            let rest = relay::cross(
-                &shared,
-                participants.iter().zip(parts).collect(),
-                &mut offers,
-            )?;
-            local::pull(rest, &offers)
+            let ranks = participants.iter().zip(parts).collect();
+            local::pull(relay::cross(&shared, ranks, &mut offers)?, &offers)
         });
         shared.release(outcome)
     }

@@ -33,6 +33,8 @@ pub struct Shared {
     pub loan: Loan,
     /// One for each device of the mesh, once the processes have met.
     pub addresses: Vec<Address>,
+    /// Whether every rank has passed a placeholder for its routing, so that no rows can be found.
+    pub is_void: bool,
     /// Each other peer of this host, and the offset of the counter of its loan.
     lenders: Vec<(usize, usize)>,
 }
@@ -57,6 +59,7 @@ impl Shared {
             meeting,
             loan,
             addresses: Vec::new(),
+            is_void: false,
             lenders: Vec::new(),
         })
     }
@@ -75,31 +78,31 @@ impl Shared {
     }
 
     fn read(&mut self, terms: &Terms, records: &[Record]) -> Result<()> {
-        let (mut addresses, mut checksum) = (BTreeMap::new(), 0_usize);
+        let (mut addresses, mut checksum, mut num_real) = (BTreeMap::new(), 0_usize, 0);
         for (&peer, record) in self.meeting.peers.iter().zip(records) {
-            let (&[counter, sum], ranks) =
-                record.words.split_first_chunk().unwrap_or((&[0; 2], &[]));
+            let (&[counter, sum, is_real], ranks) =
+                record.words.split_first_chunk().unwrap_or((&[0; 3], &[]));
+            num_real += usize::from(is_real != 0);
             checksum = checksum.wrapping_add(sum);
             if self.loan.readers.contains(&peer) {
                 self.lenders.push((peer, counter));
             }
             for &[mesh_idx, offset, max_bytes] in ranks.as_chunks().0 {
-                addresses.insert(
-                    mesh_idx,
-                    Address {
-                        peer,
-                        offset,
-                        max_bytes,
-                    },
-                );
+                let address = Address {
+                    peer,
+                    offset,
+                    max_bytes,
+                };
+                addresses.insert(mesh_idx, address);
             }
         }
         ensure!(
             addresses.keys().copied().eq(0..terms.config.num_devices()),
             "ranks disagree: the processes have put the devices of the mesh in different orders"
         );
+        self.is_void = checksum != 0 && num_real == 0;
         ensure!(
-            checksum == 0,
+            checksum == 0 || self.is_void,
             "the routings of the ranks do not belong together; use a Routing unchanged, under the \
              mesh and the spec that made it"
         );
@@ -151,8 +154,9 @@ fn segment_of(heap: &Heap, peer: usize) -> Result<&Segment> {
     segment.ok_or_else(|| Error::Internal("a peer of another host is not mapped".into()))
 }
 
-/// Gives the words of the record: the loan's counter, the checksum of the routings, and then the
-/// position in the mesh, the offset and the largest size of each parcel.
+/// Gives the words of the record: the loan's counter, the checksum of the routings, whether any of
+/// them is more than a placeholder, and then the position in the mesh, the offset and the largest
+/// size of each parcel.
 fn write_parcels(
     terms: &Terms,
     parts: &[Part<'_>],
@@ -171,8 +175,9 @@ fn write_parcels(
     for participant in &participants {
         let mut add = || {
             if words.is_empty() {
-                words.extend([loan.open()?, 0]);
+                words.extend([loan.open()?, 0, 0]);
             }
+            words[2] |= usize::from(!participant.has_placeholder());
             words[1] = words[1].wrapping_add(participant.checksum()? as usize);
             let (arrays, first) = (participant.offer()?, participant.group().start);
             let numbers = participant.rows_read_by(|rank| is_read && !is_here(first + rank))?;

@@ -50,19 +50,10 @@ impl<'a> Participant<'a> {
             DType::U64 => Tally::count::<u64>(config, place, cast(ids)?, top_k)?,
             DType::U32 => Tally::count::<u32>(config, place, cast(ids)?, top_k)?,
             _ if terms.skips_bad_ids => {
-                let known = |&id: &i32| {
-                    if id < config.num_experts as i32 {
-                        id
-                    } else {
-                        -1
-                    }
-                };
-                Tally::count(
-                    config,
-                    place,
-                    &Vec::from_iter(cast(ids)?.iter().map(known)),
-                    top_k,
-                )?
+                let is_past = |id| id >= config.num_experts as i32;
+                let known = |&id: &i32| if is_past(id) { -1 } else { id };
+                let ids = Vec::from_iter(cast(ids)?.iter().map(known));
+                Tally::count(config, place, &ids, top_k)?
             }
             _ => Tally::count::<i32>(config, place, cast(ids)?, top_k)?,
         };
@@ -149,8 +140,8 @@ impl<'a> Participant<'a> {
             }
             Verb::Combine | Verb::Dot => {
                 let source = cast::<i32>(self.operands[0].bytes)?;
-                let is_read =
-                    |from: i32| from >= 0 && reads(from as usize / self.max_tokens().max(1));
+                let stride = self.largest().num_tokens.max(1);
+                let is_read = |from: i32| from >= 0 && reads(from as usize / stride);
                 numbers
                     .filter(|&row| is_read(source[row as usize]))
                     .collect()
@@ -164,12 +155,15 @@ impl<'a> Participant<'a> {
             return Ok(0);
         }
         let (source, slots) = (cast(self.operands[0].bytes)?, cast(self.operands[1].bytes)?);
-        let sizes = Sizes {
-            num_tokens: self.max_tokens(),
-            ..self.sizes
-        };
-        plan::checksum(&self.terms.config, sizes, self.mesh_idx, source, slots)
-            .ok_or_else(foreign_routing)
+        let (config, sizes) = (&self.terms.config, self.largest());
+        plan::checksum(config, sizes, self.mesh_idx, source, slots).ok_or_else(foreign_routing)
+    }
+
+    /// Whether its routing is all zeros, as the first carry of a loop may be. JAX also passes such
+    /// a placeholder to the derivative of a branch that was not taken.
+    pub fn has_placeholder(&self) -> bool {
+        let is_zero = |table: &Tensor<'_>| table.bytes.iter().all(|&byte| byte == 0);
+        self.terms.verb != Verb::Route && self.operands[..2].iter().all(is_zero)
     }
 
     /// Adds the tasks that write this rank's results from the offers of its group.
@@ -194,22 +188,16 @@ impl<'a> Participant<'a> {
                     expert: cast_mut(next())?,
                     slots: cast_mut(next())?,
                 };
-                tasks.push(
-                    8 * (size_of_val(&*self.tally) + config.capacity),
-                    move || {
-                        let sizes = Sizes {
-                            num_tokens: self.max_tokens(),
-                            ..self.sizes
-                        };
-                        plan::fill(config, sizes, self.place.rank, &tallies, tables);
-                        Ok(())
-                    },
-                );
+                let num_bytes = 8 * (size_of_val(&*self.tally) + config.capacity);
+                tasks.push(num_bytes, move || {
+                    plan::fill(config, self.largest(), self.place.rank, &tallies, tables);
+                    Ok(())
+                });
             }
             Verb::Dispatch => {
-                let receiver = Receiver {
+                let mut receiver = Receiver {
                     place: self.place,
-                    num_tokens: self.max_tokens(),
+                    num_tokens: self.largest().num_tokens,
                     padding: 0,
                     source: cast(operand(0))?,
                     group,
@@ -219,12 +207,8 @@ impl<'a> Participant<'a> {
                     with_element!(dtype, E => receiver.scale::<E>(next(), tasks));
                 } else {
                     for part in 0..num_results {
-                        let padding = self.terms.padding_of(part);
-                        Receiver {
-                            padding,
-                            ..receiver
-                        }
-                        .copy(part, next(), tasks);
+                        receiver.padding = self.terms.padding_of(part);
+                        receiver.copy(part, next(), tasks);
                     }
                 }
             }
@@ -247,9 +231,11 @@ impl<'a> Participant<'a> {
         Ok(())
     }
 
-    /// What `source` counts for each rank.
-    fn max_tokens(&self) -> usize {
-        self.terms.max_tokens.unwrap_or(self.sizes.num_tokens)
+    /// The sizes of a rank with the most tokens that any may have. `source` counts in those.
+    fn largest(&self) -> Sizes {
+        let Sizes { num_tokens, top_k } = self.sizes;
+        let num_tokens = self.terms.max_tokens.unwrap_or(num_tokens);
+        Sizes { num_tokens, top_k }
     }
 
     fn payload(&self) -> Tensor<'a> {

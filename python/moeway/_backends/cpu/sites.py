@@ -19,8 +19,10 @@ from jax.extend.mlir import ir
 
 from moeway._jax.modules import CALLERS, functions_of, symbol
 
-#: A program that release 0.1.0 exported has the second kind.
-_VERBS = re.compile(r"moeway_(collect_)?(route|dispatch|combine|dot)")
+#: The call with which the XLA back end raises. It too can end a launch that has native verbs.
+_CHECK = "moeway_check"
+#: A program that release 0.1.0 exported has "collect" in the names.
+_VERBS = re.compile(rf"moeway_(collect_)?(route|dispatch|combine|dot)|{_CHECK}")
 
 
 def number(module: Any, devices: Sequence[jax.Device]) -> Any:
@@ -33,16 +35,19 @@ def number(module: Any, devices: Sequence[jax.Device]) -> Any:
     if b"moeway_" not in stream.getvalue():
         return module
     with module.context, ir.Location.unknown():
-        module = ir.Module.parse(stream.getvalue())
-        calls = _Functions(module).calls()
-        program = zlib.crc32(" ".join(symbol(call, "call_target_name") for call in calls).encode())
+        copy = ir.Module.parse(stream.getvalue())
+        calls = _Functions(copy).calls()
+        targets = [symbol(call, "call_target_name") for call in calls]
+        if set(targets) <= {_CHECK}:
+            return module
+        program = zlib.crc32(" ".join(targets).encode())
         members = sorted((device.id, device.process_index) for device in devices)
         mesh = np.frombuffer(hashlib.sha256(repr(members).encode()).digest()[:8], np.int32)
         for idx, call in enumerate(calls):
             # rust/cpu/exchange/matcher.rs reads these. A program's hash is never zero.
             words = [program >> 1 | 1, idx, *mesh, *(process for _, process in members)]
             _add_attribute(call, "site", ir.DenseElementsAttr.get(np.array(words, np.int32).data))
-    return module
+    return copy
 
 
 class _Functions:

@@ -7,8 +7,10 @@
 //! - In combine and the weight gradient, the rows stay on their host, and the relay [`replies`].
 //!
 //! A relay first makes room for the parcels, and tells their senders where it is. No process waits
-//! before it has done that, and none waits for a reply before it has answered its own senders.
-//! Processes take the expert groups in the same order. So the waits form no cycle.
+//! for a message before it has done that, and none waits for a reply before it has answered its own
+//! senders. Processes take the expert groups in the same order. So the waits of a call form no
+//! cycle. Calls that run side by side in a heap too small for both can still wait for each other's
+//! room, until the timeout.
 
 mod replies;
 
