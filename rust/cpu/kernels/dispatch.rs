@@ -134,16 +134,14 @@ impl<'a> Receiver<'a> {
             let token = source % self.num_tokens;
             let bytes = part_of(self.group, sender, part)?.read(token, &mut landing)?;
             for &mut (row, ref mut out) in rows {
-                write(
-                    Delivery {
-                        row,
-                        sender,
-                        token,
-                        bytes,
-                        is_streamed,
-                    },
-                    out,
-                )?;
+                let delivery = Delivery {
+                    row,
+                    sender,
+                    token,
+                    bytes,
+                    is_streamed,
+                };
+                write(delivery, out)?;
             }
         }
         Ok(())

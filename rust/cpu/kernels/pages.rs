@@ -24,7 +24,17 @@ pub fn prefer_huge(buffer: &mut [u8]) {
 /// Faults in a run that is about to be written, with one call in place of a trap for each page.
 /// It is only a hint.
 pub fn prepare(run: &mut [u8]) {
-    advise(whole_pages(run, *PAGE_BYTES).1, libc::MADV_POPULATE_WRITE);
+    let pages = whole_pages(run, *PAGE_BYTES).1;
+    // Within a launch XLA reuses its buffers, and the call would still walk every page.
+    if pages.len() >= MIN_ADVISED_BYTES && !is_resident(&pages[pages.len() - *PAGE_BYTES..]) {
+        advise(pages, libc::MADV_POPULATE_WRITE);
+    }
+}
+
+fn is_resident(page: &[u8]) -> bool {
+    let mut state = 0;
+    // SAFETY: the call writes one byte for the one page, and does not touch the page.
+    unsafe { libc::mincore(page.as_ptr().cast_mut().cast(), 1, &mut state) == 0 && state & 1 == 1 }
 }
 
 /// Fills a buffer with zeros. Its pages go back to the kernel instead of being written, but for

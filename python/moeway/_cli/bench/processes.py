@@ -48,6 +48,7 @@ def measure(name: str, rounds: int, has_mpi: bool) -> Row:
         contenders["mpi4jax"] = _over_mpi(work)
     # The copy takes all cores, so only one process makes it.
     copy = copy_limit(work.shape, NUM_PROCESSES) if jax.process_index() == 0 else lambda: None
+    rounds = workload.rounds_for(work.shape, rounds)
     times = race_layers({**contenders, "copy limit": copy}, rounds, workers.line_up())
     row: Row = {"shape": name, **{f"{key} ms": time for key, time in times.items()}}
     row["speed-up over Gloo"] = min(times[key] for key in times if "Gloo" in key) / times["moeway"]

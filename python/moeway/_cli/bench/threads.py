@@ -102,6 +102,7 @@ def _forward(work: Workload, rounds: int) -> Row:
     contenders = {key: work.forward(layer) for key, layer in layers.items()}
     copy = copy_limit(work.shape, work.num_ranks)
     default = work.forward(functools.partial(with_moeway, capacity=None))
+    rounds = workload.rounds_for(work.shape, rounds)
     times = race_layers({**contenders, "copy limit": copy, "default": default}, rounds)
     limit, at_default = times.pop("copy limit"), times.pop("default")
     return {

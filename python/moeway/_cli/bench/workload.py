@@ -5,6 +5,7 @@ identity expert passes them on, and each token gets back the weighted sum of its
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,11 @@ class Options(NamedTuple):
     rounds: int
 
 
+def rounds_for(shape: Shape, rounds: int) -> int:
+    """A launch of a few tokens is so short that one late wake-up doubles it, so it gets more."""
+    return 10 * rounds if shape.num_tokens < 32 else rounds
+
+
 @dataclasses.dataclass
 class Workload:
     """Seeded bfloat16 operands on a mesh. The weights of a token sum to one."""
@@ -89,8 +95,16 @@ class Workload:
         return lambda: program(*self.operands)
 
     def both_ways(self, per_rank: Callable[..., Any]) -> Callable[[], Any]:
-        """The same with the gradients of the tokens and the weights, for a cotangent of `x`."""
-        layer = self.sharded(self.layers(per_rank))
+        """The same with the gradients of the tokens and the weights, for a cotangent of `x`.
+
+        Each layer is under `checkpoint`. Otherwise the time is mostly XLA's, as it stacks the rows
+        of every layer in fresh pages.
+        """
+
+        def recomputed(work: Workload, *operands: jax.Array) -> jax.Array:
+            return jax.checkpoint(functools.partial(per_rank, work))(*operands)
+
+        layer = self.sharded(self.layers(recomputed))
 
         @jax.jit
         def program(x: jax.Array, ids: jax.Array, weights: jax.Array, cotangent: jax.Array) -> Any:
