@@ -152,10 +152,8 @@ struct Work {
 impl Work {
     fn begin(mut self) {
         let meeting = self.peers.as_ref().map(|(meeting, _)| meeting.clone());
-        let (terms, found) = (
-            self.guests[0].terms.clone(),
-            self.guests[0].first_operand.clone(),
-        );
+        let terms = self.guests[0].terms.clone();
+        let found = self.guests[0].first_operand.clone();
         let begun = self.step(|parts| {
             meeting.as_ref().map_or(Ok(()), Meeting::prepare)?;
             found.and_then(|_| Exchange::begin(terms, &parts, meeting))

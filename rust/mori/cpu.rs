@@ -125,19 +125,10 @@ impl Rank {
         step: Step,
     ) -> Result<()> {
         ensure!(operands.len() > 1, "the call has no operand but its token");
-        let (mark, given) = (
-            cast::<i32>(operands[0].bytes)?.first().copied(),
-            results.remove(results.len() - 1),
-        );
-        let outcome = step(
-            self,
-            &operands[1..],
-            results,
-            Position {
-                run_id: self.run_id,
-                mark,
-            },
-        );
+        let mark = cast::<i32>(operands[0].bytes)?.first().copied();
+        let given = results.remove(results.len() - 1);
+        let run_id = self.run_id;
+        let outcome = step(self, &operands[1..], results, Position { run_id, mark });
         cast_mut(given.bytes)?.fill(outcome.map_err(|error| self.pe.explain(name, error))?);
         Ok(())
     }
@@ -173,11 +164,8 @@ impl Rank {
         let mut tables = Vec::from_iter(shapes.into_iter().map(Array::zeros));
         let results = tables.iter_mut().map(Array::tensor_mut).collect();
         (self.run(terms, vec![ids], results)).map_err(|error| config.reword(error))?;
-        let operands = [
-            &[tables[SOURCE_TABLE].tensor(), tables[SLOTS].tensor()],
-            inputs,
-        ]
-        .concat();
+        let routing = [SOURCE_TABLE, SLOTS].map(|idx| tables[idx].tensor());
+        let operands = [&routing, inputs].concat();
         let number = self.run(config.terms(Verb::Dispatch, &call), operands, outputs)?;
         count.bytes.copy_from_slice(tables[COUNT].bytes());
         tables[SLOTS] = self.for_combine(cast(tables[SLOTS].bytes())?)?;
@@ -195,41 +183,23 @@ impl Rank {
     /// Combine gives a sum for every token that the rank might have had. It adds a token's rows on
     /// the rank's own host first, and then the sum of each other host in turn.
     fn for_combine(&self, slots: &[Slot]) -> Result<Array> {
-        let (
-            Config {
-                rank,
-                world_size,
-                max_tokens,
-                top_k,
-                ..
-            },
-            heap,
-        ) = (self.options.config, self.pe.team().heap());
-        let hosts = (0..world_size).map(|peer| Ok(heap.card(peer)?.host));
-        let (topology, mut slots) = (
-            Topology::new(hosts.collect::<Result<Vec<_>>>()?),
-            slots.to_vec(),
-        );
-        let other_host = |&slot: &Slot| {
-            topology
-                .host_of_slot(slot)
-                .filter(|&host| host != topology.host_of(rank))
-        };
-        slots
-            .chunks_mut(top_k)
-            .for_each(|slots| slots.sort_by_key(other_host));
+        let (config, heap) = (self.options.config, self.pe.team().heap());
+        let (max_tokens, top_k) = (config.max_tokens, config.top_k);
+        let hosts = (0..config.world_size).map(|peer| Ok(heap.card(peer)?.host));
+        let topology = Topology::new(hosts.collect::<Result<Vec<_>>>()?);
+        let (mut slots, own_host) = (slots.to_vec(), topology.host_of(config.rank));
+        let other_host = |&slot: &Slot| topology.host_of_slot(slot).filter(|&it| it != own_host);
+        for slots in slots.chunks_mut(top_k) {
+            slots.sort_by_key(other_host);
+        }
         slots.resize(max_tokens * top_k, NOWHERE);
         Ok(Array::of(DType::I32, &[max_tokens, top_k, 2], &slots))
     }
 
     fn combine(&self, inputs: &[Tensor<'_>], outputs: Results<'_>, at: Position) -> Result<i32> {
         // The other ranks are waiting in the call, and get the error too.
-        let share = |error: Error| {
-            self.pe
-                .team()
-                .agree_or_fail(Err(error.clone()))
-                .and(Err(error))
-        };
+        let team = self.pe.team();
+        let share = |error: Error| team.agree_or_fail(Err(error.clone())).and(Err(error));
         let (number, tables) = &*self.recall(at, true).or_else(share)?;
         let [rows, weights] = [0, 1].map(|idx| inputs[idx].shape.with_rows(1));
         let call = format!("combine of rows {rows} and weights {weights}, to undo call {number}");
@@ -250,10 +220,8 @@ impl Rank {
 
     fn source(&self, inputs: &[Tensor<'_>], mut outputs: Results<'_>, at: Position) -> Result<i32> {
         let (config, tables) = (self.options.config, &self.recall(at, false)?.1);
-        let (given, count) = (
-            cast::<i32>(inputs[0].bytes)?,
-            tables[COUNT].values::<i32>()[0],
-        );
+        let given = cast::<i32>(inputs[0].bytes)?;
+        let count = tables[COUNT].values::<i32>()[0];
         ensure!(
             given == [count],
             "it was given the count {given:?}, but the op's latest dispatch received {count} rows"

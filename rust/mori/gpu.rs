@@ -252,10 +252,8 @@ unsafe fn combine(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
     let label = format!("{}, {}", route.mark, outputs[1].shape);
     let mut terms = config.terms(Verb::Combine, &label);
     for ((input, output), follows) in inputs.into_iter().zip(outputs).zip([false, true]) {
-        let (shape, num_rows) = (
-            &input.shape.with_rows(config.capacity()),
-            input.shape.dims[0],
-        );
+        let shape = &input.shape.with_rows(config.capacity());
+        let num_rows = input.shape.dims[0];
         let operands = [source, slots, DeviceArray { shape, ..input }];
         if !follows || shape.row_len() > 0 {
             // SAFETY: as in `dispatch`, and no row is read past `num_rows`.

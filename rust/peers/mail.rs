@@ -148,10 +148,8 @@ impl Mail {
             lane.num_read += len;
         }
         if lane.num_read - lane.num_freed >= RING_BYTES / 2 {
-            let (window, word) = (
-                self.heap.window(peer)?,
-                self.lane(self.heap.own_idx()) + FREED,
-            );
+            let window = self.heap.window(peer)?;
+            let word = self.lane(self.heap.own_idx()) + FREED;
             // A peer that cannot be told has gone, and needs no more room.
             let _ = window.signal(word, Atomic::Set(lane.num_read as u64));
             lane.num_freed = lane.num_read;

@@ -21,8 +21,8 @@ use crate::{Error, Result, ensure};
 
 /// Offset 0 has an address that is a multiple of this, in every process.
 pub const BASE_ALIGNMENT: usize = 2 << 20;
-/// The room for the [`Header`], which lies just before offset 0: a whole number of any pages.
-const HEADER_BYTES: usize = 64 << 10;
+/// The room for the [`Header`], which lies just before offset 0. It keeps huge pages aligned.
+const HEADER_BYTES: usize = BASE_ALIGNMENT;
 
 #[repr(C)]
 struct Header {

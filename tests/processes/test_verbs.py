@@ -159,6 +159,18 @@ def all_in_one_job():
     failed_launches_leave_nothing_in_the_heap()
 
 
+def large_round_trips():
+    # An odd width starts the rows at every offset within a cache line.
+    x, ids = operands(2, hidden=4099, num_tokens=512)
+    program = harness.Program(round_trip)
+    for sign in (1, -1):
+        harness.assert_same_bits(program(sign * x, ids), expected(sign * x, ids, 2))
+
+
+def test_rows_that_outgrow_the_cache_arrive_whole():
+    launch.run(large_round_trips, processes=2, devices=1)
+
+
 def test_matching_memory_and_shared_errors():
     launch.run(all_in_one_job, processes=2, devices=2, env={"MOEWAY_HEAP_SIZE": "4M"})
 

@@ -101,7 +101,9 @@ fn a_streamed_copy_writes_its_range_at_any_alignment_and_nothing_else() {
     let from: Vec<u8> = (1..=255).collect();
     for (start, len) in (0..64).flat_map(|start| (0..200).map(move |len| (start, len))) {
         let (mut got, mut wanted) = ([0; 300], [0; 300]);
-        moeway::cpu::kernels::cache::stream(&from[3..][..len], &mut got[start..][..len]);
+        // SAFETY: the fence comes next.
+        unsafe { moeway::cpu::kernels::cache::stream(&from[3..][..len], &mut got[start..][..len]) };
+        moeway::cpu::kernels::cache::fence();
         wanted[start..][..len].copy_from_slice(&from[3..][..len]);
         assert_eq!(got, wanted);
     }

@@ -4,14 +4,14 @@
 //! of its ranks. Its record in the call's meeting says where those are. The processes of its host
 //! read them in place, and then release them.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::local::{self, Part};
 use super::parcel::{self, Parcel};
 use crate::core::error::catch_panic;
 use crate::core::verb::{Terms, Verb};
 use crate::cpu::kernels::workers::Tasks;
-use crate::cpu::kernels::{Offer, Participant};
+use crate::cpu::kernels::{Offer, Participant, pages};
 use crate::peers::{Atomic, Heap, Loan, Meeting, Record, Segment};
 use crate::{Error, Result, ensure};
 
@@ -164,11 +164,7 @@ fn write_parcels(
     loan: &Loan,
 ) -> Result<Vec<usize>> {
     let participants = local::participants(terms, parts)?;
-    let is_here = |mesh_idx| {
-        parts
-            .binary_search_by_key(&mesh_idx, |part| part.mesh_idx)
-            .is_ok()
-    };
+    let here = BTreeSet::from_iter(parts.iter().map(|part| part.mesh_idx));
     // The rows of a combine stay on their host, so a process that is alone there copies none.
     let is_read = !loan.readers.is_empty() || matches!(terms.verb, Verb::Route | Verb::Dispatch);
     let (mut words, mut parcels) = (Vec::<usize>::new(), Vec::new());
@@ -180,15 +176,15 @@ fn write_parcels(
             words[2] |= usize::from(!participant.has_placeholder());
             words[1] = words[1].wrapping_add(participant.checksum()? as usize);
             let (arrays, first) = (participant.offer()?, participant.group().start);
-            let numbers = participant.rows_read_by(|rank| is_read && !is_here(first + rank))?;
+            let reads = |rank| is_read && !here.contains(&(first + rank));
+            let numbers = participant.rows_read_by(reads)?;
             // The room is for every row, so that whether a dispatch fits does not depend on the ids.
             let max_bytes = parcel::num_bytes(&arrays, participant.num_offered()?);
             let offset = loan.take(max_bytes)?;
             words.extend([participant.mesh_idx, offset, max_bytes]);
             // SAFETY: the block has just been taken, and no record names it yet.
-            parcels.push((arrays, numbers, unsafe {
-                own.bytes_mut(offset, max_bytes)
-            }?));
+            let room = unsafe { own.bytes_mut(offset, max_bytes) }?;
+            parcels.push((arrays, numbers, room));
             Ok(())
         };
         add().map_err(|error: Error| error.on(terms.config.place(participant.mesh_idx)))?;
@@ -196,13 +192,17 @@ fn write_parcels(
     let mut tasks = Tasks::default();
     for (arrays, numbers, room) in &mut parcels {
         let parcel = Parcel {
-            arrays: std::mem::take(arrays),
+            arrays: arrays.clone(),
             numbers,
             reply_offset: 0,
         };
         parcel.write(room, &mut tasks);
     }
-    tasks.run().map(|()| words)
+    tasks.run()?;
+    for (arrays, numbers, room) in parcels {
+        pages::make_huge(&mut room[..parcel::num_bytes(&arrays, numbers.len())]);
+    }
+    Ok(words)
 }
 
 /// The call in words, which must be the same in every process.

@@ -4,6 +4,8 @@
 const LINE: usize = 64;
 /// How far ahead of its reader a row is fetched. The hardware stops at the end of each page.
 const PREFETCH_BYTES: usize = 512;
+/// Narrower rows are not worth streaming, or sorting to be read once.
+pub const MIN_STREAMED_ROW_BYTES: usize = 512;
 
 /// Starts to fetch what follows `tile` by a short way.
 #[inline(always)]
@@ -20,7 +22,11 @@ pub fn prefetch_after<T>(tile: &[T]) {
 }
 
 /// Copies past the caches, which saves reading the lines that are about to be overwritten.
-pub fn stream(from: &[u8], to: &mut [u8]) {
+///
+/// # Safety
+///
+/// Nothing touches `to` again until this thread has called [`fence`].
+pub unsafe fn stream(from: &[u8], to: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") && from.len() == to.len() {
         // SAFETY: the processor has AVX.
@@ -29,10 +35,19 @@ pub fn stream(from: &[u8], to: &mut [u8]) {
     to.copy_from_slice(from);
 }
 
+/// Completes this thread's calls of [`stream`].
+pub fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe {
+        std::arch::x86_64::_mm_sfence()
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
 fn stream_with_avx(from: &[u8], to: &mut [u8]) {
-    use std::arch::x86_64::{__m256i, _mm_sfence, _mm256_stream_si256};
+    use std::arch::x86_64::{__m256i, _mm256_stream_si256};
 
     let head_len = (to.as_ptr().addr().wrapping_neg() % LINE).min(to.len());
     let ((to_head, to), (from_head, from)) = (to.split_at_mut(head_len), from.split_at(head_len));
@@ -42,12 +57,11 @@ fn stream_with_avx(from: &[u8], to: &mut [u8]) {
     to_tail.copy_from_slice(from_tail);
     for (to, &from) in to_lines.iter_mut().zip(from_lines) {
         let (to, [low, high]) = (to.as_mut_ptr().cast::<__m256i>(), bytemuck::cast(from));
-        // SAFETY: the line is aligned and borrowed exclusively, and the fence below comes before
-        // any other access to it.
+        // SAFETY: the line is aligned and borrowed exclusively, and the caller of `stream` has
+        // promised a fence before any other access to it.
         unsafe {
             _mm256_stream_si256(to, low);
             _mm256_stream_si256(to.add(1), high);
         }
     }
-    _mm_sfence();
 }

@@ -13,8 +13,6 @@ use crate::core::tensor::{cast, cast_mut};
 const STREAMED_BYTES: usize = 64 << 20;
 /// The same where rows come from other processes, whose copies of them need the cache too.
 const STREAMED_BYTES_BETWEEN_PROCESSES: usize = 16 << 20;
-/// Narrower rows are not worth sorting by token.
-const MIN_SORTED_ROW_BYTES: usize = 512;
 
 /// The receiving side of one rank's dispatch.
 #[derive(Clone, Copy)]
@@ -44,7 +42,8 @@ impl<'a> Receiver<'a> {
     pub fn copy(self, part: usize, out: &'a mut [u8], tasks: &mut Tasks<'a>) {
         self.fill(part, out, tasks, |delivery, out| {
             match delivery.is_streamed {
-                true => cache::stream(delivery.bytes, out),
+                // SAFETY: a task writes each row once, and its thread ends with a fence.
+                true => unsafe { cache::stream(delivery.bytes, out) },
                 false => out.copy_from_slice(delivery.bytes),
             }
             Ok(())
@@ -88,7 +87,7 @@ impl<'a> Receiver<'a> {
             Ok(())
         });
 
-        let is_wide = row_bytes >= MIN_SORTED_ROW_BYTES;
+        let is_wide = row_bytes >= cache::MIN_STREAMED_ROW_BYTES;
         let mut arrays = self.group.iter().filter_map(|offer| offer.get(part));
         let limit = match arrays.clone().any(|rows| rows.numbers.is_some()) {
             true => STREAMED_BYTES_BETWEEN_PROCESSES,

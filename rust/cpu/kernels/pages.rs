@@ -3,7 +3,9 @@
 //! XLA maps fresh memory for each large result on every launch, so page faults cost more than
 //! the copy unless the pages are huge, and padding is cheapest when it is never touched.
 
+use std::io::{Error, ErrorKind::WouldBlock};
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The size of a huge page on x86-64, and a multiple of every base page size.
 const HUGE_PAGE_BYTES: usize = 2 << 20;
@@ -19,6 +21,16 @@ static PAGE_BYTES: LazyLock<usize> = LazyLock::new(|| {
 /// Asks for huge pages under a buffer that is about to be written. It is only a hint.
 pub fn prefer_huge(buffer: &mut [u8]) {
     advise(whole_pages(buffer, HUGE_PAGE_BYTES).1, libc::MADV_HUGEPAGE);
+}
+
+/// Moves shared memory that has just been written into huge pages, which most systems do not give
+/// it by themselves. Pages that are huge already cost little. After a refusal it tries no more.
+pub fn make_huge(buffer: &mut [u8]) {
+    static IS_REFUSED: AtomicBool = AtomicBool::new(false);
+    let pages = whole_pages(buffer, HUGE_PAGE_BYTES).1;
+    if !pages.is_empty() && !IS_REFUSED.load(Relaxed) && !advise(pages, libc::MADV_COLLAPSE) {
+        IS_REFUSED.store(Error::last_os_error().kind() != WouldBlock, Relaxed);
+    }
 }
 
 /// Faults in a run that is about to be written, with one call in place of a trap for each page.

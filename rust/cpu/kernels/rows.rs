@@ -2,12 +2,15 @@
 
 use std::borrow::Cow;
 
-use super::arithmetic;
 use super::element::Isa;
 use super::workers::Tasks;
+use super::{arithmetic, cache};
 use crate::core::codec::Codec;
 use crate::core::tensor::{Float, Tensor, cast, cast_mut};
 use crate::{Error, Result, with_element};
+
+/// A copy of this size for another process has left the cache by the time that it is read.
+const STREAMED_BYTES: usize = 4 << 20;
 
 /// The arrays that the other ranks of a group read from one rank.
 pub type Offer<'a> = Vec<Rows<'a>>;
@@ -92,9 +95,16 @@ impl<'a> Rows<'a> {
     /// Adds the tasks that [send](Self::send) the rows with these `numbers` to `out`, in turn.
     pub fn send_all(self, numbers: &'a [u32], out: &'a mut [u8], tasks: &mut Tasks<'a>) {
         let stride = self.sent_row_bytes();
+        let is_large = out.len() >= STREAMED_BYTES && stride >= cache::MIN_STREAMED_ROW_BYTES;
         tasks.push_rows(out, stride, self.row_bytes, move |first, run| {
-            let mut rows = numbers[first..].iter().zip(run.chunks_exact_mut(stride));
-            rows.try_for_each(|(&row, out)| self.send(row as usize, out))
+            for (&row, out) in numbers[first..].iter().zip(run.chunks_exact_mut(stride)) {
+                match is_large && self.encoding == Encoding::Plain {
+                    // SAFETY: a task writes each row once, and its thread ends with a fence.
+                    true => unsafe { cache::stream(self.stored(row as usize)?, out) },
+                    false => self.send(row as usize, out)?,
+                }
+            }
+            Ok(())
         });
     }
 
@@ -104,10 +114,8 @@ impl<'a> Rows<'a> {
             return Ok(self.bytes.into());
         }
         let numbers = Vec::from_iter(0..(self.bytes.len() / self.row_bytes) as u32);
-        let (mut out, mut tasks) = (
-            vec![0; numbers.len() * self.sent_row_bytes()],
-            Tasks::default(),
-        );
+        let mut out = vec![0; numbers.len() * self.sent_row_bytes()];
+        let mut tasks = Tasks::default();
         self.send_all(&numbers, &mut out, &mut tasks);
         tasks.run()?;
         Ok(out.into())

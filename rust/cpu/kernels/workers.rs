@@ -8,6 +8,7 @@ use std::sync::LazyLock;
 use parking_lot::Mutex;
 use rayon_core::{ThreadPool, ThreadPoolBuilder};
 
+use super::cache;
 use crate::Result;
 
 /// Below this much work, waking another thread costs more than it saves.
@@ -29,7 +30,7 @@ pub fn num_threads() -> usize {
 
 type Task<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 
-/// Independent pieces of work, none of which waits.
+/// Independent pieces of work, none of which waits. They may [stream](cache::stream) their results.
 #[derive(Default)]
 pub struct Tasks<'a> {
     tasks: Vec<Task<'a>>,
@@ -90,7 +91,7 @@ impl<'a> Tasks<'a> {
         let stretches: Vec<_> = (0..num_workers).map(stretch).collect();
         let failures = Mutex::new(Vec::new());
         let work = |worker: usize| {
-            let _subnormals = KeepSubnormals::new();
+            let _shift = Shift(swap_float_mode(None));
             let own = iter::from_fn(|| stretches[worker].lock().pop_front());
             let others = stretches[worker + 1..].iter().chain(&stretches[..worker]);
             let stolen = others.flat_map(|other| iter::from_fn(|| other.lock().pop_back()));
@@ -117,18 +118,15 @@ impl<'a> Tasks<'a> {
     }
 }
 
+/// One thread's work on tasks. It holds the floating-point mode that the thread had before.
+///
 /// XLA's threads flush subnormals to zero, and threads that they start inherit that. While this
 /// lives the thread keeps them, so the bits do not depend on which thread ran a task.
-struct KeepSubnormals(u64);
+struct Shift(u64);
 
-impl KeepSubnormals {
-    fn new() -> Self {
-        Self(swap_float_mode(None))
-    }
-}
-
-impl Drop for KeepSubnormals {
+impl Drop for Shift {
     fn drop(&mut self) {
+        cache::fence();
         swap_float_mode(Some(self.0));
     }
 }

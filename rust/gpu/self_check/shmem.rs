@@ -94,10 +94,8 @@ fn check_request(bench: &Bench<'_>, operation: u32, bytes: &[u8]) -> Result<()> 
         epoch: 1,
         ..Zeroable::zeroed()
     };
-    let (kernels, what) = (
-        bench.pe.kernels(),
-        format!("shmem.{name} of {} bytes", bytes.len()),
-    );
+    let kernels = bench.pe.kernels();
+    let what = format!("shmem.{name} of {} bytes", bytes.len());
     // SAFETY: all that the kernel uses is the PE's or the trial's, which outlives it.
     trial.run(&what, |stream| unsafe {
         (kernels.shmem).launch(stream, kernels.grid(SMALL_GRID, 1), &args)

@@ -164,10 +164,8 @@ impl Call<'_> {
     fn check(&self, bench: &Bench<'_>, operands: &PerRank) -> Result<Vec<Array>> {
         let (partners, mut trial) = (partners(bench.pe), bench.trial());
         let rank = bench.pe.pe_idx() - partners.start;
-        let (inputs, outputs) = (
-            &operands[rank],
-            reference::call(self.0.clone(), operands)?.swap_remove(rank),
-        );
+        let inputs = &operands[rank];
+        let outputs = reference::call(self.0.clone(), operands)?.swap_remove(rank);
         let table = Vec::from_iter(partners.map(|pe| pe as i32));
         let members = Members::OnDevice {
             place: trial.operand(bytemuck::bytes_of(&[rank as i32, 0])),

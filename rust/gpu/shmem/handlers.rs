@@ -32,10 +32,8 @@ macro_rules! session_targets {
     ($name:literal, $operation:expr, $read:expr) => {{
         use $crate::ffi::Memory::{Device, Host};
         use $crate::gpu::shmem::{on_emulator, on_gpu};
-        let (gpu, cpu) = (
-            concat!("moeway_rocm_", $name),
-            concat!("moeway_emulated_", $name),
-        );
+        let gpu = concat!("moeway_rocm_", $name);
+        let cpu = concat!("moeway_emulated_", $name);
         [
             $crate::target!(gpu, Device, $operation, |call| on_gpu($read(&call)?, &call)),
             $crate::target!(cpu, Host, $operation, |call| on_emulator(

@@ -262,10 +262,8 @@ impl Memory for GpuMemory {
     }
 
     fn clear(&self, range: Range<usize>) -> Result<()> {
-        let (start, host) = (
-            self.own().locate(range.start, range.len())?,
-            self.own().session.host.lock(),
-        );
+        let start = self.own().locate(range.start, range.len())?;
+        let host = self.own().session.host.lock();
         // SAFETY: the range is within the heap, which outlives the wait.
         unsafe { host.0.get().zero(start, range.len()) }?;
         host.0.get().synchronize()

@@ -63,10 +63,8 @@ pub fn cross<'a, 'b>(
         let readers = participant.readers();
         let mut group =
             Vec::from_iter(ranks.extract_if(.., |(other, _)| other.readers() == readers));
-        let (crossing, offers) = (
-            Crossing::new(shared, readers.clone(), participant)?,
-            &mut offers[readers],
-        );
+        let crossing = Crossing::new(shared, readers.clone(), participant)?;
+        let offers = &mut offers[readers];
         match participant.terms.verb {
             _ if crossing.topology.num_hosts() == 1 => {}
             Verb::Route | Verb::Dispatch => crossing.spread(&group, offers)?,
@@ -79,11 +77,9 @@ pub fn cross<'a, 'b>(
 
 impl<'a> Crossing<'a> {
     fn new(shared: &'a Shared, readers: Range<usize>, own: &Participant<'_>) -> Result<Self> {
-        let (team, first, addresses) = (
-            &*shared.meeting.team,
-            readers.start,
-            &shared.addresses[readers],
-        );
+        let team = &*shared.meeting.team;
+        let first = readers.start;
+        let addresses = &shared.addresses[readers];
         let hosts = addresses
             .iter()
             .map(|address| Ok(team.heap().card(address.peer)?.host));
@@ -101,10 +97,8 @@ impl<'a> Crossing<'a> {
 
     /// Route and dispatch: sends the parcels of `ranks`, and adds those of other hosts to `offers`.
     fn spread(&self, ranks: &[Rank<'_, '_>], offers: &mut [Offer<'a>]) -> Result<()> {
-        let (own_peer, like) = (
-            self.team.heap().own_idx(),
-            offers[ranks[0].0.mesh_idx - self.first].clone(),
-        );
+        let own_peer = self.team.heap().own_idx();
+        let like = offers[ranks[0].0.mesh_idx - self.first].clone();
         self.make_room(|sender| self.addresses[sender].max_bytes)?;
         for (participant, _) in ranks {
             let own = participant.mesh_idx - self.first;

@@ -89,10 +89,8 @@ impl Crossing<'_> {
                 reply_offset,
             } in &questions
             {
-                let (relay, len) = (
-                    self.topology.relay(own, *host),
-                    tokens.len() * form.sent_row_bytes(),
-                );
+                let relay = self.topology.relay(own, *host);
+                let len = tokens.len() * form.sent_row_bytes();
                 self.hear(relay, Topic::Reply, own)?;
                 // SAFETY: the reply has arrived, and its room is part of the call's loan.
                 let bytes = unsafe { self.team.heap().own().bytes(*reply_offset, len) }?;
