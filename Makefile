@@ -21,10 +21,10 @@ test-rust: install nextest ## Run the Rust tests
 	MOEWAY_TEST_PYTHON=$(PY) INSTA_UPDATE=no cargo nextest run --locked
 
 test-python: install ## Run the Python tests; pass options in ARGS
-	$(PY) -m pytest $(ARGS)
+	tools/pytest-in-lanes $(PY) $(ARGS)
 
 test-newest: install-newest ## Run the Python tests on the newest JAX, with the same wheel
-	$(NEWEST_PY) -m pytest $(ARGS)
+	tools/pytest-in-lanes $(NEWEST_PY) $(ARGS)
 
 golden: install nextest ## Rewrite the StableHLO snapshots, for review with git diff
 	MOEWAY_TEST_PYTHON=$(PY) INSTA_UPDATE=always cargo nextest run --locked --test golden

@@ -21,12 +21,21 @@ MARKERS = {
     "native": "needs a native back end, on the CPU or a GPU",
     "cpu": "needs the native back end on the CPU",
     "once": "does not depend on the back end or the processes, so a rerun leaves it out",
+    "unhurried": "has no short time limit, so it may run at a low priority beside the others",
 }
+UNHURRIED_FOLDERS = {"contract", "gpu_code", "models", "package", "xla_backend"}
+#: The files in those folders that do have such limits.
+HURRIED_FILES = {"test_errors.py", "test_late_errors.py", "test_queued_launches.py"}
 
 
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_itemcollected(item):
+    if item.path.parent.name in UNHURRIED_FOLDERS and item.path.name not in HURRIED_FILES:
+        item.add_marker("unhurried")
 
 
 def pytest_collection_modifyitems(config, items):
