@@ -131,14 +131,16 @@ impl Team {
                 Ok(ready()? || in_step.map(|()| false)?)
             },
             || {
-                // The wait is a long one. The cause may be a peer that has filled its ring here.
-                for (peer, _) in self.heap.connected() {
+                // The wait is a long one. Its cause may be a peer that has filled its ring here, or a
+                // suspended one for which the awaited peers are waiting in turn.
+                let mut awaited = awaited();
+                for (peer, window) in self.heap.connected() {
                     let _ = self.mail.look(peer, |_| ());
+                    if window.health() == Health::Stalled && !awaited.contains(&peer) {
+                        awaited.insert(0, peer);
+                    }
                 }
-                awaited()
-                    .into_iter()
-                    .map(|peer| (peer, self.name(peer)))
-                    .collect()
+                Vec::from_iter(awaited.into_iter().map(|peer| (peer, self.name(peer))))
             },
         )
     }

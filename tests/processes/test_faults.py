@@ -113,6 +113,25 @@ def test_a_suspended_rank_is_named_at_the_timeout():
         assert "timed out after 1 s waiting for rank 1 (process 1)" in job.value(0)
 
 
+def wait_for_a_rank_that_waits_for_a_suspended_one():
+    combine = dispatched()
+    moeway.configure(timeout=2 if jax.process_index() == 0 else 60)
+    if jax.process_index() == 1:
+        # By now rank 2 is suspended, so this rank does not join the call.
+        time.sleep(1.5)
+    result = combine()
+    if jax.process_index() == 2:
+        time.sleep(0.7)
+        os.kill(os.getpid(), signal.SIGSTOP)
+    return failure_of(lambda: result)[0]
+
+
+def test_a_suspended_rank_is_named_by_one_that_only_waits_for_another():
+    with launch.start(wait_for_a_rank_that_waits_for_a_suspended_one, processes=3) as job:
+        for idx in (0, 1):
+            assert "waiting for rank 2 (process 2)" in job.value(idx)
+
+
 def wait_for_a_rank_that_sleeps():
     combine = dispatched()
     if jax.process_index() == 1:
