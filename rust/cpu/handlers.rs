@@ -245,17 +245,22 @@ fn fail(launch: Launch, error: Error, guests: Vec<Guest>) {
 fn watch() {
     let mut last_timeout = None::<Instant>;
     loop {
-        thread::sleep(WATCH_INTERVAL);
         // JAX stalls one queued launch after another, and the program need wait only for the first.
-        let follows = last_timeout.is_some_and(|last| last.elapsed() < AFTER_A_TIMEOUT);
-        let limit = match follows && settle::is_idle() {
-            true => WATCH_INTERVAL,
-            false => settings::timeout(),
+        // While some thread of Python's runs, it may yet be handing the launch to the other devices.
+        let now = Instant::now();
+        let limit = match last_timeout.is_some_and(|last| last.elapsed() < AFTER_A_TIMEOUT) {
+            true if settle::is_idle(true) => Duration::ZERO,
+            true if settle::is_idle(false) => WATCH_INTERVAL,
+            true => settings::timeout(),
+            false => {
+                thread::sleep(WATCH_INTERVAL);
+                settings::timeout()
+            }
         };
         let overdue = LOBBY
             .lock()
             .oldest()
-            .filter(|party| party.opened.elapsed() > limit)
+            .filter(|party| now.saturating_duration_since(party.opened) > limit)
             .and_then(timeout_of);
         if let Some((launch, error)) = overdue {
             last_timeout = Some(Instant::now());

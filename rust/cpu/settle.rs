@@ -90,9 +90,13 @@ pub fn wait_and_close(failed: &Meeting) {
     let _ = failed.close();
 }
 
-/// Whether none of XLA's threads or moeway's has anything to run now.
-pub fn is_idle() -> bool {
-    as_looker(|| !is_running(&[std::process::id()], false) && !is_in_callback())
+/// Whether this process has nothing to run now: in any thread, or in those that run programs.
+pub fn is_idle(any_thread: bool) -> bool {
+    let is_quiet = |_| {
+        sleep(PAUSE);
+        !is_running(&[std::process::id()], any_thread) && !is_in_callback()
+    };
+    as_looker(|| (0..NUM_QUIET_LOOKS).all(is_quiet))
 }
 
 /// Looks until enough looks in a row are quiet. `share` turns one's own finding into that of all.
