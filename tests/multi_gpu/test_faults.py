@@ -42,6 +42,10 @@ def raised(call):
 
 
 def disagree_then_recover():
+    if jax.__version__ != "0.9.1" and not multi_gpu.wants_real_gpus():
+        # Gloo, which the emulator has in place of RCCL, stalls there between unlike programs. So
+        # the gathers are answered here: rank i is GPU i, and a chain of calls needs no tickets.
+        mock.patch.object(gpu, "_gather", lambda *_: jnp.arange(2, dtype=jnp.int32)).start()
     program = harness.Program(round_trip)
     # Each process believes that the other's rows are as wide as its own.
     out = program.jitted(*program.put(*operands(width=4 + launch.index())))
@@ -49,9 +53,6 @@ def disagree_then_recover():
     return poisoned, raised(lambda: None), bool((program(*operands()) == 1).all())
 
 
-@pytest.mark.skipif(
-    jax.__version__ != "0.9.1", reason="later ones stall in a gather between unlike programs"
-)
 def test_ranks_that_disagree_get_nan_and_one_error_and_then_work():
     cause = "rank 0 has rows of 16 bytes, but rank 1 has rows of 20 bytes"
     cause = f"moeway.dispatch: ranks disagree: {cause}"
