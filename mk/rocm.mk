@@ -50,7 +50,7 @@ test-gpu-contract: test-gpu ## The same in full, with the whole contract suite i
 NATIVE ?= native
 EMULATORS ?= $(CURDIR)/build/emulator
 EMULATOR_UNITS := $(notdir $(basename $(wildcard native/emulator/*.cpp))) module.hip guests.hip
-KERNELS := $(wildcard $(NATIVE)/kernels/*.* $(NATIVE)/kernels/*/*)
+KERNELS := $(wildcard $(NATIVE)/kernels/*.* $(NATIVE)/kernels/*/*.* $(NATIVE)/kernels/*/*/*)
 HEADERS := $(wildcard $(NATIVE)/include/moeway/*.h $(NATIVE)/include/moeway/arch/*.h)
 EMULATOR_HEADERS := $(wildcard $(NATIVE)/emulator/*.h) $(HEADERS) mk/rocm.mk
 EMULATOR_FLAGS := -std=c++20 -O2 -march=x86-64-v3 -ffp-contract=off -fno-strict-aliasing -fPIC \

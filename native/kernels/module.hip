@@ -11,4 +11,4 @@
 #include "verbs/dot.hip"
 #include "verbs/offer.hip"
 #include "verbs/roll_call.hip"
-#include "verbs/route.hip"
+#include "verbs/route/route.hip"

@@ -12,21 +12,24 @@ from moeway import _startup
 from moeway._export import export_checks
 from moeway._grouped import grouped_matmul
 from moeway._load import Load, expert_load
-from moeway._moe import moe
+from moeway._moe import Stats, moe
 from moeway._native import VERSION as __version__
+from moeway._route import route
 from moeway._routing import Routing
 from moeway._settings import configure
-from moeway._verbs import combine, dispatch, route
+from moeway._verbs import combine, dispatch, fetch_experts
 
 __all__ = [
     "Load",
     "Routing",
+    "Stats",
     "__version__",
     "combine",
     "configure",
     "dispatch",
     "expert_load",
     "export_checks",
+    "fetch_experts",
     "grouped_matmul",
     "moe",
     "route",

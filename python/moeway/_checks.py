@@ -67,9 +67,51 @@ def num_experts(value: Any, num_ranks: int) -> int:
     if value % num_ranks:
         raise ValueError(
             f"{num_ranks} ranks do not divide num_experts={value}; "
-            f"pad it to {value + -value % num_ranks} with unused experts"
+            "pass spares or a placement, which keep every rank busy, "
+            f"or pad it to {value + -value % num_ranks} with unused experts"
         )
     return value
+
+
+def spares(value: Any, table: Any, num_ranks: int) -> int:
+    """A number of spare groups, for a route whose placement is `table`."""
+    value = integer("spares", value, 0, _native.MAX_EXPERTS // num_ranks)
+    if value and table is not None:
+        raise ValueError("pass spares or a placement, not both")
+    if value:
+        integer("with spares, the number of ranks", num_ranks, 1, _native.MAX_LENDING_RANKS)
+    return value
+
+
+def placement(value: Any, num_ranks: int, num_experts: int) -> jax.Array:
+    """A table of experts, as int32. The entries of a JAX array are checked when the program runs."""
+    if isinstance(value, list | tuple):
+        if len({np.shape(row) for row in value}) > 1:
+            raise ValueError("the rows of placement differ in length; fill them up with -1")
+        value = np.asarray(value)
+    table = array("placement", value)
+    if table.ndim != 2 or len(table) != num_ranks or table.size == 0:
+        raise ValueError(
+            f"placement has shape {table.shape}, not [{num_ranks} ranks, one or more groups]"
+        )
+    if not jnp.issubdtype(table.dtype, jnp.integer):
+        raise TypeError(f"placement must be integers, not {table.dtype}")
+    integer("the size of placement", table.size, 1, _native.MAX_EXPERTS)
+    if isinstance(value, np.ndarray):
+        for rank, group in np.argwhere((value < -1) | (value >= num_experts))[:1]:
+            raise ValueError(
+                f"placement[{rank}, {group}] is {value[rank, group]}, but it must be -1 or an "
+                f"expert below {num_experts}"
+            )
+    return as_int32(table)
+
+
+def as_int32(x: jax.Array) -> jax.Array:
+    """Integers as int32. One that is too large for it stays too large."""
+    if x.dtype.itemsize >= 4 and x.dtype != np.int32:
+        limits = np.iinfo(np.int32)
+        x = jnp.clip(x, max(limits.min, np.iinfo(x.dtype).min), limits.max)
+    return x.astype(jnp.int32)
 
 
 def routing(value: Any) -> Config:
@@ -102,11 +144,11 @@ def summable(name: str, value: jax.Array) -> None:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {value.dtype}")
 
 
-def weights(value: Any, routing: Routing) -> jax.Array:
+def per_slot(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
     """One real number for each slot."""
-    value, shape = array("weights", value), routing._slots.shape[:2]
+    value = array(name, value)
     if value.shape != shape:
-        raise ValueError(f"weights has shape {value.shape}, but expert_ids had {shape}")
+        raise ValueError(f"{name} has shape {value.shape}, but expert_ids had {shape}")
     if not any(jnp.issubdtype(value.dtype, kind) for kind in (jnp.floating, jnp.integer, bool)):
-        raise TypeError(f"weights must be real numbers, not {value.dtype}")
+        raise TypeError(f"{name} must be real numbers, not {value.dtype}")
     return value

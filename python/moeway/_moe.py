@@ -1,20 +1,39 @@
 """`moe`: the three verbs in one call on global arrays."""
 
+import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
-from moeway import _checks
+from moeway import _checks, _specs
 from moeway._config import Wire
-from moeway._verbs import combine, dispatch, route
+from moeway._repeat import sum_rounds
+from moeway._route import IN_ROUNDS, route
+from moeway._routing import Routing
+from moeway._verbs import combine, dispatch, fetch_experts
 
 ExpertFn = Callable[[Any, Any, jax.Array], jax.Array]
-Axes = tuple[str, ...]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Stats:
+    """What one call of `moe` did, as global arrays.
+
+    Attributes:
+        kept: Bools in the shape of `expert_ids`: the slots that reached an expert.
+        expert_demand: `[experts]` int32, the rows that the whole batch asked of each expert.
+        ok: A bool, false after a fault that was not raised.
+    """
+
+    kept: jax.Array
+    expert_demand: jax.Array
+    ok: jax.Array
 
 
 def moe(
@@ -24,12 +43,13 @@ def moe(
     expert_ids: jax.Array,
     weights: jax.Array | None,
     *,
-    axis_name: str | Axes,
+    axis_name: str | _specs.Axes,
     mesh: Mesh | AbstractMesh | None = None,
     token_spec: P | None = None,
     param_specs: Any = None,
     wire: Wire | None = None,
     return_routing: bool = False,
+    return_stats: bool = False,
     **route_options: Any,
 ) -> Any:
     """An expert-parallel layer under plain `jit`: route, dispatch, the experts, combine.
@@ -37,11 +57,19 @@ def moe(
         def experts(w, rows, group_sizes):
             return moeway.grouped_matmul(rows, w, group_sizes)
 
-        out = moeway.moe(experts, w, x, expert_ids, weights, axis_name="ep")
+        out = moeway.moe(experts, w, x, expert_ids, weights, axis_name="ep", spares=4)
 
-    A native back end never gathers operands that are
-    sharded as the specs say. On a data x expert mesh pass
-    `token_spec=P(("dp", "ep"))`: by default, every expert group computes all the tokens.
+    A native back end never gathers operands that are sharded as the specs say. On a data x expert
+    mesh pass `token_spec=P(("dp", "ep"))`: by default, every expert group computes all the tokens.
+
+    It takes `route`'s options, with these differences:
+
+    - With `spares`, it calls `fetch_experts` for the parameters that `axis_name` splits.
+    - With `placement`, the parameters come placed, as `w[placement.ravel()]`. Pass `num_experts`.
+    - `priority` has the shape of `expert_ids`.
+    - `on_overflow="repeat"` gives the rows that did not fit further rounds, so nothing is lost.
+      The capacity is that of one round, by default with `capacity_factor=1.25`. `expert_fn` must
+      treat each row on its own.
 
     Args:
         expert_fn: `expert_fn(params, rows, group_sizes)` gives `[capacity, ...]` from one rank's
@@ -58,97 +86,148 @@ def moe(
         param_specs: Specs for a prefix of `expert_params`; by default, `P(axis_name)`.
         wire: As for `dispatch` and `combine`.
         return_routing: Returns the `Routing` of all devices too, for `expert_load`.
+        return_stats: Returns a `Stats` too, as the last result.
         route_options: As for `route`, so `capacity` is one rank's. `num_experts` defaults to the
             first axis of the parameters that `axis_name` splits.
 
     Returns:
-        `[*tokens, ...]`, with the rows of `expert_fn` summed; and the routing, if asked for.
+        `[*tokens, ...]`, with the rows of `expert_fn` summed; then the routing and the stats, if
+        asked for.
     """
     mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
-    expert_axes = _expert_axes(axis_name, mesh)
+    expert_axes = _specs.check_expert_axes(axis_name, mesh)
     if route_options.get("layout", "expert") != "expert":
         raise ValueError('moe takes only layout="expert"; for another, call the verbs themselves')
+    if route_options.get("on_overflow") == "repeat":
+        route_options["on_overflow"] = IN_ROUNDS
     ids = _checks.array("expert_ids", expert_ids)
-    x = _check_tokens(x, ids, weights)
-    token_shape = ids.shape[:-1]
-    token_axes, feature_axes = _split_spec(token_spec, len(token_shape), expert_axes, mesh)
-    param_specs = _each_spec(P(expert_axes) if param_specs is None else param_specs, expert_params)
-    found = _count_experts(expert_params, param_specs, expert_axes)
-    if "num_experts" not in route_options:
-        if len(found) != 1:
-            raise ValueError(
-                f"pass num_experts: the parameters that {axis_name!r} splits have first axes of "
-                f"{sorted(found)}, not of one length"
-            )
-        route_options["num_experts"] = found.pop()
-    _checks.num_experts(route_options["num_experts"], math.prod(mesh.shape[a] for a in expert_axes))
+    per_slot = {"weights": weights, "priority": route_options.pop("priority", None)}
+    x = _check_tokens(x, ids, per_slot)
+    token_axes, feature_axes = _specs.split_spec(token_spec, ids.ndim - 1, expert_axes, mesh)
+    data_axes = tuple(name for names in token_axes for name in names if name not in expert_axes)
 
-    def on_device(params: Any, x: Any, ids: jax.Array, weights: jax.Array | None) -> Any:
-        shape = ids.shape[:-1]
-        x, ids, weights = jax.tree.map(
-            lambda a: a.reshape(math.prod(shape), *a.shape[len(shape) :]), (x, ids, weights)
-        )
-        routing = route(ids, axis_name=expert_axes, **route_options)
+    param_specs = P(expert_axes) if param_specs is None else param_specs
+    param_specs = _specs.each_spec(param_specs, expert_params)
+    num_ranks = math.prod(mesh.shape[name] for name in expert_axes)
+    table = route_options.pop("placement", None)
+    lends = _checks.spares(route_options.get("spares", 0), table, num_ranks) > 0
+    found = _specs.count_experts(expert_params, param_specs, expert_axes)
+    num_experts = route_options["num_experts"] = _num_experts(route_options, found, axis_name)
+    _checks.num_experts(num_experts, 1 if lends or table is not None else num_ranks)
+    if table is not None:
+        table = _specs.reshard(_check_placement(table, num_ranks, num_experts, found), [], mesh)
+    dims = [
+        _specs.expert_dim(spec, expert_axes) if lends else None
+        for spec in jax.tree.leaves(param_specs)
+    ]
+
+    def place_params(leaves: list[Any]) -> Iterator[jax.Array]:
+        for a, spec, dim in zip(leaves, jax.tree.leaves(param_specs), dims, strict=True):
+            is_short = dim is not None and jnp.shape(a)[dim : dim + 1] == (num_experts,)
+            missing = [0] * (dim or 0) + [-num_experts % num_ranks] if is_short else []
+            yield _specs.pad(a, missing, _specs.entries_of(spec), mesh)
+
+    def one_round(inputs: Any, routing: Routing) -> jax.Array:
+        params, x, weights = inputs
         assert routing.group_sizes is not None
         rows = dispatch(x, routing, wire=wire)
         with jax.named_scope("moeway.experts"):
             rows = expert_fn(params, rows, routing.group_sizes)
-        out = combine(rows, routing, weights, wire=wire)
-        return out.reshape(*shape, *out.shape[1:]), routing if return_routing else None
+        return combine(rows, routing, weights, wire=wire)
+
+    def on_device(params: Any, x: Any, ids: jax.Array, per_slot: Any, table: Any) -> Any:
+        shape = ids.shape[:-1]
+        x, ids, per_slot = jax.tree.map(
+            lambda a: a.reshape(math.prod(shape), *a.shape[len(shape) :]), (x, ids, per_slot)
+        )
+        options = {**route_options, "placement": table, "priority": per_slot["priority"]}
+        routing = route(ids, axis_name=expert_axes, **options)
+        params = _fetch(params, dims, routing) if lends else params
+        out = sum_rounds(one_round, (params, x, per_slot["weights"]), routing)
+        stats = _stats(routing, shape, data_axes) if return_stats else None
+        return out.reshape(*shape, *out.shape[1:]), routing if return_routing else None, stats
 
     missing = [
         -size % math.prod(mesh.shape[name] for name in names)
-        for size, names in zip(token_shape, token_axes, strict=True)
+        for size, names in zip(ids.shape[:-1], token_axes, strict=True)
     ]
-    # An explicit axis must divide what it splits, so an axis is whole while its length changes.
-    whole_axes = [() if pad else names for pad, names in zip(missing, token_axes, strict=True)]
-
-    def place(a: jax.Array, fill: int, feature_axes: list[Axes]) -> jax.Array:
-        if any(missing):
-            a = _reshard(jnp.asarray(a), [*whole_axes, *feature_axes], mesh)
-            widths = [(0, pad) for pad in missing] + [(0, 0)] * (a.ndim - len(missing))
-            a = jnp.pad(a, widths, constant_values=fill)
-        return _reshard(a, [*token_axes, *feature_axes], mesh)
-
     if any(missing) and jnp.issubdtype(ids.dtype, jnp.unsignedinteger):
-        ids = _signed(ids)
-    x_spec, slot_spec = P(*token_axes, *feature_axes), P(*token_axes)
-    data_axes = [name for names in token_axes for name in names if name not in expert_axes]
-    out, routing = jax.shard_map(
+        ids = _checks.as_int32(ids)
+    x_axes = [*token_axes, *feature_axes]
+    x_spec, slot_spec = P(*x_axes), P(*token_axes)
+    stats_spec: Any = Stats(slot_spec, P(), P()) if return_stats else None  # type: ignore[arg-type]
+    leaves, tree = jax.tree.flatten(expert_params)
+    out, routing, stats = jax.shard_map(
         on_device,
         mesh=mesh,
-        in_specs=(param_specs, x_spec, slot_spec, slot_spec),
-        out_specs=(x_spec, P((*data_axes, *expert_axes))),
+        in_specs=(param_specs, x_spec, slot_spec, slot_spec, P()),
+        out_specs=(x_spec, P((*data_axes, *expert_axes)), stats_spec),
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
     )(
-        jax.tree.map(lambda a, spec: _reshard(a, _entries(spec), mesh), expert_params, param_specs),
-        jax.tree.map(lambda a: place(a, 0, feature_axes), x),
-        place(ids, -1, []),
-        None if weights is None else place(weights, 0, []),
+        tree.unflatten(place_params(leaves)),
+        jax.tree.map(lambda a: _specs.pad(a, missing, x_axes, mesh), x),
+        _specs.pad(ids, missing, token_axes, mesh, fill=-1),
+        jax.tree.map(lambda a: _specs.pad(a, missing, token_axes, mesh), per_slot),
+        table,
     )
-    if any(missing):
-        out = _reshard(out, [*whole_axes, *feature_axes], mesh)[tuple(map(slice, token_shape))]
-    return (out, routing) if return_routing else out
+    results = [_specs.unpad(out, missing, x_axes, mesh), *([routing] if return_routing else [])]
+    if return_stats:
+        kept = _specs.unpad(stats.kept, missing, token_axes, mesh)
+        results.append(dataclasses.replace(stats, kept=kept))
+    return tuple(results) if len(results) > 1 else results[0]
 
 
-def _expert_axes(axis_name: str | Axes, mesh: Mesh | AbstractMesh) -> Axes:
-    if not isinstance(mesh, Mesh | AbstractMesh):
-        raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
-    if mesh.empty:
-        raise ValueError("moe needs a mesh: pass mesh=, or call it under jax.set_mesh")
-    names = _names(axis_name)
-    if not names or len(set(names)) < len(names) or not set(names) <= set(mesh.axis_names):
-        raise ValueError(f"axis_name must be among the axes {mesh.axis_names}, not {axis_name!r}")
-    if set(names) & set(jax.sharding.get_abstract_mesh().manual_axes):
-        raise ValueError(f"{axis_name!r} is already manual; inside jax.shard_map, call the verbs")
-    return names
+def _num_experts(route_options: dict[str, Any], first_axes: set[int], axis_name: Any) -> Any:
+    if "num_experts" in route_options:
+        return route_options["num_experts"]
+    if len(first_axes) != 1:
+        raise ValueError(
+            f"pass num_experts: the parameters that {axis_name!r} splits have first axes of "
+            f"{sorted(first_axes)}, not of one length"
+        )
+    return min(first_axes)
 
 
-def _check_tokens(x: Any, ids: jax.Array, weights: jax.Array | None) -> Any:
+def _check_placement(
+    value: Any, num_ranks: int, num_experts: int, first_axes: set[int]
+) -> jax.Array:
+    table = _checks.placement(value, num_ranks, num_experts)
+    if first_axes and table.size not in first_axes:
+        raise ValueError(
+            f"placement has {table.size} groups, but the parameters have first axes of "
+            f"{sorted(first_axes)}; pass them placed, as w[placement.ravel()]"
+        )
+    return table
+
+
+def _fetch(params: Any, dims: list[int | None], routing: Routing) -> Any:
+    """`fetch_experts` for the leaves that have an axis of experts, which `dims` gives."""
+    leaves, tree = jax.tree.flatten_with_path(params)
+    names = [jax.tree_util.keystr(path) for path, _ in leaves]
+    pairs = list(zip(names, (leaf for _, leaf in leaves), dims, strict=True))
+    own = {name: jnp.moveaxis(x, dim, 0) for name, x, dim in pairs if dim is not None}
+    got = fetch_experts(own, routing)
+    return tree.unflatten(
+        x if dim is None else jnp.moveaxis(got[name], 0, dim) for name, x, dim in pairs
+    )
+
+
+def _stats(routing: Routing, token_shape: tuple[int, ...], data_axes: _specs.Axes) -> Stats:
+    assert routing.expert_demand is not None
+    assert routing.ok is not None
+    # The ranks of an expert group hold the same numbers. The maximum tells JAX so.
+    words = jnp.concatenate([routing.expert_demand, (~routing.ok).astype(jnp.int32)])
+    words = jax.lax.psum(jax.lax.pmax(words, routing._config.axis_names), data_axes)
+    kept = routing.kept.reshape(*token_shape, routing.kept.shape[1])
+    return Stats(kept, words[:-1], words[-1] == 0)
+
+
+def _check_tokens(x: Any, ids: jax.Array, per_slot: dict[str, Any]) -> Any:
     if ids.ndim < 2:
         raise ValueError(f"expert_ids must have shape [*tokens, top_k], not {ids.shape}")
-    if weights is not None and _checks.array("weights", weights).shape != ids.shape:
-        raise ValueError(f"weights has shape {weights.shape}, but expert_ids has {ids.shape}")
+    for name, value in per_slot.items():
+        if value is not None and _checks.array(name, value).shape != ids.shape:
+            raise ValueError(f"{name} has shape {value.shape}, but expert_ids has {ids.shape}")
 
     def check(path: Any, leaf: Any) -> jax.Array:
         name = f"x{jax.tree_util.keystr(path)}"
@@ -158,69 +237,3 @@ def _check_tokens(x: Any, ids: jax.Array, weights: jax.Array | None) -> Any:
         return leaf
 
     return jax.tree.map_with_path(check, x)
-
-
-def _split_spec(
-    spec: P | None, num_token_dims: int, expert_axes: Axes, mesh: Mesh | AbstractMesh
-) -> tuple[list[Axes], list[Axes]]:
-    """The mesh axes that split each axis of the tokens, and each of the axes after those."""
-    if not isinstance(spec, P | None):
-        raise TypeError(f"token_spec must be a PartitionSpec, not {type(spec).__name__}")
-    entries = _entries(spec or P())
-    used = {name for names in entries for name in names}
-    if not used <= set(mesh.axis_names):
-        raise ValueError(f"token_spec={spec} names an axis that is not among {mesh.axis_names}")
-    entries += [()] * (num_token_dims - len(entries))
-    if any(set(names) & set(expert_axes) for names in entries[num_token_dims:]):
-        raise ValueError(f"token_spec={spec} splits a token's values over an expert axis")
-    entries[0] += tuple(name for name in expert_axes if name not in used)
-    return entries[:num_token_dims], entries[num_token_dims:]
-
-
-def _each_spec(specs: Any, params: Any) -> Any:
-    def spread(spec: Any, subtree: Any) -> Any:
-        if not isinstance(spec, P):
-            raise TypeError(f"param_specs must hold PartitionSpecs, not {type(spec).__name__}")
-        return jax.tree.map(lambda _: spec, subtree)
-
-    return jax.tree.map(spread, specs, params)
-
-
-def _count_experts(params: Any, specs: Any, expert_axes: Axes) -> set[int]:
-    """The lengths of the first axes that the expert axes split."""
-    found = set()
-    for (path, leaf), spec in zip(
-        jax.tree.leaves_with_path(params), jax.tree.leaves(specs), strict=True
-    ):
-        name, first = f"expert_params{jax.tree_util.keystr(path)}", (*_entries(spec), ())[0]
-        if set(first) != set(expert_axes):
-            continue
-        if first != expert_axes:
-            raise ValueError(f"{name} is split over {first}, but axis_name is {expert_axes}")
-        if not jnp.shape(leaf):
-            raise ValueError(f"{name} has no axis of experts; give it P() in param_specs")
-        found.add(jnp.shape(leaf)[0])
-    return found
-
-
-def _names(entry: Any) -> Axes:
-    return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
-
-
-def _entries(spec: P) -> list[Axes]:
-    return [_names(spec[idx]) for idx in range(len(spec))]
-
-
-def _reshard(x: jax.Array, entries: list[Axes], mesh: Mesh | AbstractMesh) -> jax.Array:
-    """Gives `x` its sharding along the explicit axes. XLA sees to the automatic ones."""
-    if not mesh.explicit_axes:
-        return x
-    spec = P(*(tuple(name for name in names if name in mesh.explicit_axes) for names in entries))
-    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
-
-
-def _signed(ids: jax.Array) -> jax.Array:
-    """Unsigned ids in a type that has -1. One that is too large for it stays too large."""
-    if ids.dtype.itemsize >= 4:
-        ids = jnp.minimum(ids, jnp.iinfo(jnp.int32).max)
-    return ids.astype(jnp.int32)

@@ -6,6 +6,7 @@ FFI_VERSION: tuple[int, int]
 MAX_DEVICES: int
 MAX_EXPERTS: int
 MAX_TOP_K: int
+MAX_LENDING_RANKS: int
 MAX_ROWS: int
 MAX_BUFFER_BYTES: int
 

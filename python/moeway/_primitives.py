@@ -1,4 +1,4 @@
-"""The four JAX primitives, with their types, derivatives and batching.
+"""The JAX primitives, with their types, derivatives and batching.
 
 With `source` and `slots` fixed, the weighted dispatch, the weighted combine and `dot` are the
 three partial derivatives of one trilinear form,
@@ -20,15 +20,17 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from moeway._backends import lowering
+from moeway._backends import lowering, tables
 from moeway._config import FLOATS, Config, Verb, accumulator
 from moeway._jax.compat import like
 
 
-def _route_types(ids: Any, *, config: Config) -> list[Any]:
-    rows, groups = (config.capacity,), (config.num_local_buckets,)
-    shapes = [groups, (1,), (1,), rows, rows, (*ids.shape, 2)]
-    return [like(ids, shape, jnp.dtype(jnp.int32)) for shape in shapes]
+def _route_types(ids: Any, *_: Any, config: Config) -> list[Any]:
+    return [like(ids, shape, dtype) for shape, dtype in tables.route_types(config, ids.shape)]
+
+
+def _verify_types(maker: Any, source: Any, slots: Any, *, config: Config) -> list[Any]:
+    return [source, slots]
 
 
 def _dispatch_types(source: Any, slots: Any, *operands: Any, config: Config) -> list[Any]:
@@ -144,15 +146,17 @@ def _define(verb: Verb, types: Callable[..., list[Any]]) -> Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    if verb != "route":
+    if verb not in ("route", "verify"):
         ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
         ad.primitive_transposes[primitive] = functools.partial(_transpose, primitive)
     lowering.register(primitive, verb)
     return primitive
 
 
-#: `(ids) -> group_sizes, num_rows, demand, source, expert, slots`
+#: `(ids, placement if placed, priority if prioritised) ->` the arrays of `tables.route_types`
 route_p = _define("route", _route_types)
+#: `(maker, source, slots) -> source, slots`, which fail a verb if another rank made them
+verify_p = _define("verify", _verify_types)
 #: `(source, slots, *xs) -> *rows`, or `(source, slots, weights, x) -> rows`
 dispatch_p = _define("dispatch", _dispatch_types)
 #: `(source, slots, rows) -> x`, or `(source, slots, weights, rows) -> x`

@@ -1,7 +1,6 @@
 """The result of `route`."""
 
 import dataclasses
-import json
 
 import jax
 
@@ -16,16 +15,20 @@ class Routing:
     It is a pytree that holds all the state: it can be reused, many can be in flight, and it can
     leave and re-enter `jit` and `shard_map` under the same mesh and spec, since every leaf is
     sharded on its first axis. Its arrays are for reading; to change the routing, call `route`.
+    It knows which rank made it, and using it on another is an error.
 
     Attributes:
-        group_sizes: `[local experts]` int32, each expert's rows after drops, with alignment
-            rows. It feeds `jax.lax.ragged_dot`. `None` in the rank layout.
+        group_sizes: `[groups]` int32, each group's rows after drops, with alignment rows. It
+            feeds `jax.lax.ragged_dot`. `None` in the rank layout.
         num_rows: `[1]` int32, the rows in use.
         demand: `[1]` int32, the rows that this rank would need so as to drop nothing.
         kept: `[tokens, top_k]` bool, this rank's slots that reach an expert.
         source: `[capacity]` int32, `source_rank * tokens + token` of each row, -1 for padding.
-        expert: `[capacity]` int32, each row's local expert, -1 for padding. `None` in the rank
-            layout.
+        expert: `[capacity]` int32, each row's group, -1 for padding. `None` in the rank layout.
+        group_experts: `[groups]` int32, the expert of each group, or -1. `None` in the rank layout.
+        expert_demand: `[experts]` int32, the rows that all ranks asked of each expert, before drops
+            and balancing. It is the same on every rank. `None` in the rank layout.
+        ok: `[1]` bool, false on every device after a fault that was not raised.
     """
 
     group_sizes: jax.Array | None
@@ -37,6 +40,19 @@ class Routing:
     # [tokens, top_k, 2] int32: each slot's destination rank and its row there, or -1 twice.
     _slots: jax.Array = dataclasses.field(repr=False)
     _config: Config = dataclasses.field(metadata={"static": True}, repr=False)
+    # The rest are all `None` in a routing from a program that 0.1.0 exported.
+    group_experts: jax.Array | None = None
+    expert_demand: jax.Array | None = None
+    ok: jax.Array | None = None
+    # [1] int32: one more than the rank that made it.
+    _maker: jax.Array | None = dataclasses.field(default=None, repr=False)
+    # With spares, [local experts, ranks, 2] int32: the slots that send each expert to its groups.
+    _loans: jax.Array | None = dataclasses.field(default=None, repr=False)
+    # With rounds, [1] int32: the largest demand of any device of the mesh.
+    _peak: jax.Array | None = dataclasses.field(default=None, repr=False)
+
+    # Not a field, so a copy, or a routing that is rebuilt from its leaves, has it false.
+    _is_made_here = False
 
     @property
     def capacity(self) -> int:
@@ -44,19 +60,7 @@ class Routing:
         return self._config.capacity
 
 
-def _serialize(static: tuple[Config]) -> bytes:
-    return json.dumps(dataclasses.asdict(static[0])).encode()
-
-
-def _deserialize(data: bytes) -> tuple[Config]:
-    fields = json.loads(data)
-    return (Config(**{**fields, "axis_names": tuple(fields["axis_names"])}),)
-
-
-# Lets an exported program take or return a Routing.
-jax.export.register_pytree_node_serialization(
-    Routing,
-    serialized_name="moeway.Routing",
-    serialize_auxdata=_serialize,
-    deserialize_auxdata=_deserialize,
-)
+def made_here(routing: Routing) -> Routing:
+    """Notes that a routing comes straight from `route`, so that its maker needs no check."""
+    object.__setattr__(routing, "_is_made_here", True)
+    return routing

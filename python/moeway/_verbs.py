@@ -1,88 +1,18 @@
-"""`route`, `dispatch` and `combine`."""
+"""The verbs that move data: `dispatch`, `combine` and `fetch_experts`."""
 
 import dataclasses
+import math
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
-from moeway import _checks, _native, _primitives
-from moeway._config import Backend, Config, Layout, OnOverflow, Wire, accumulator
-from moeway._jax.compat import unify
+from moeway import _capacity, _checks, _primitives
+from moeway._config import Config, Wire, accumulator
+from moeway._jax.compat import unify, varying_axes
 from moeway._routing import Routing
 
 Tree = TypeVar("Tree")
-
-
-def route(
-    expert_ids: jax.Array,
-    *,
-    num_experts: int,
-    axis_name: str | tuple[str, ...],
-    capacity: int | None = None,
-    alignment: int = 1,
-    layout: Layout = "expert",
-    on_overflow: OnOverflow = "error",
-    backend: Backend = "auto",
-) -> Routing:
-    """Agrees, between the ranks of `axis_name`, where every row goes. It moves no token data.
-
-    Call it inside `jax.shard_map`. Like the other verbs it is a collective: every device must
-    make the same calls, so a `cond` around it needs a predicate that all devices share.
-
-        routing = moeway.route(expert_ids, num_experts=64, axis_name="ep")
-
-    Args:
-        expert_ids: `[tokens, top_k]` integers. Expert `e` lives on rank `e // local_experts`.
-            A negative id means no expert, and an id repeated in one token shares one row.
-        num_experts: The experts of all ranks; the number of ranks must divide it.
-        axis_name: The mesh axis, or axes, that the experts are spread over.
-        capacity: The rows of each rank's receive buffer. `None` is the worst case.
-        alignment: Each expert's rows are padded to a multiple of this.
-        layout: `"expert"` gives a row per token and expert, ordered by local expert, source rank
-            and token. `"rank"` gives a row per token and destination rank.
-        on_overflow: `"error"` raises when a rank needs more than `capacity` rows. `"drop"` keeps
-            the first rows in the order above, so the highest experts lose first.
-        backend: `"native"` is moeway's own kernels, which `"auto"` picks wherever they can serve.
-            Elsewhere it picks `"xla"`, which gives the same results from XLA's collectives.
-
-    Raises:
-        jax.errors.JaxRuntimeError: When the program runs, for an id of `num_experts` or more,
-            or an overflow.
-    """
-    ids = _checks.array("expert_ids", expert_ids)
-    if not jnp.issubdtype(ids.dtype, jnp.integer):
-        raise TypeError(f"expert_ids must be integers, not {ids.dtype}")
-    if ids.ndim != 2:
-        raise ValueError(f"expert_ids must have shape [tokens, top_k], not {ids.shape}")
-    _checks.option("layout", layout, Layout)
-    _checks.option("on_overflow", on_overflow, OnOverflow)
-    _checks.option("backend", backend, Backend)
-    axis_names, num_ranks = _checks.mesh_axes(axis_name)
-    num_tokens = _checks.integer("the number of tokens", ids.shape[0], 0, _native.MAX_ROWS)
-    top_k = _checks.integer("top_k", ids.shape[1], 0, _native.MAX_TOP_K)
-    _checks.integer("ranks * tokens * top_k", num_ranks * ids.size, 0, _native.MAX_ROWS)
-    num_experts = _checks.num_experts(num_experts, num_ranks)
-    alignment = _checks.integer("alignment", alignment, 1, _native.MAX_ROWS)
-    if layout == "rank" and alignment != 1:
-        raise ValueError(f'alignment must be 1 with layout="rank", not {alignment}')
-
-    config = Config(axis_names, num_ranks, num_experts, 0, alignment, layout, on_overflow, backend)
-    if capacity is None:
-        capacity = _worst_case(config, num_tokens, top_k)
-    capacity = _checks.integer("capacity", capacity, 0, _native.MAX_ROWS)
-    if capacity % alignment:
-        raise ValueError(f"capacity={capacity} must be a multiple of alignment={alignment}")
-    config = dataclasses.replace(config, capacity=capacity)
-
-    if ids.dtype.itemsize < 4:
-        ids = ids.astype(jnp.int32)
-    group_sizes, num_rows, demand, source, expert, slots = _primitives.route_p.bind(
-        *unify([ids], axis_names), config=config
-    )
-    if layout == "rank":
-        group_sizes = expert = None
-    return Routing(group_sizes, num_rows, demand, slots[..., 1] >= 0, source, expert, slots, config)
 
 
 def dispatch(
@@ -104,25 +34,14 @@ def dispatch(
         `[capacity, ...]` for each array: the tokens' own bits, and zero bytes in padding rows.
     """
     config = _config_of_call(routing, weights, wire)
-    paths, tree = jax.tree.flatten_with_path(x)
-    leaves = []
-    for path, leaf in paths:
-        name = f"x{jax.tree_util.keystr(path)}"
-        leaves.append(leaf := _checks.array(name, leaf))
-        _checks.rows(name, leaf, len(routing._slots), "the number of tokens", config.capacity)
-        if weights is not None:
-            _checks.summable(f"with weights, {name}", leaf)
-
-    if weights is not None:
-        weights = _checks.weights(weights, routing)
-        rows = [_bind(_primitives.dispatch_p, config, routing, weights, [x])[0] for x in leaves]
-        return jax.tree.unflatten(tree, rows)
-    data = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
-    rows = _bind(_primitives.dispatch_p, config, routing, None, data) if data else []
-    rows = [
-        jax.random.wrap_key_data(got, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else got
-        for leaf, got in zip(leaves, rows, strict=True)
-    ]
+    sizes = len(routing._slots), "the number of tokens", config.capacity
+    leaves, tree = _arrays("x", x, *sizes, weighted=config.weighted)
+    _capacity.warn_if_large(config, sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in leaves))
+    tables = _verified(routing, routing.source, routing._slots)
+    if weights is None:
+        return jax.tree.unflatten(tree, _copy(config, tables, leaves))
+    weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
+    rows = [_bind(_primitives.dispatch_p, config, tables, weights, [x])[0] for x in leaves]
     return jax.tree.unflatten(tree, rows)
 
 
@@ -157,14 +76,85 @@ def combine(
                 'combine takes no weights with layout="rank", where a row serves several experts; '
                 "dispatch the weights with the tokens, and apply them beside the experts"
             )
-        weights = _checks.weights(weights, routing)
-    return _bind(_primitives.combine_p, config, routing, weights, [rows])[0]
+        weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
+    tables = _verified(routing, routing.source, routing._slots)
+    return _bind(_primitives.combine_p, config, tables, weights, [rows])[0]
 
 
-def _worst_case(config: Config, num_tokens: int, top_k: int) -> int:
-    num_rows = config.num_ranks * num_tokens * min(top_k, config.num_local_buckets)
-    padded = num_rows + min(config.num_local_buckets, num_rows) * (config.alignment - 1)
-    return padded - padded % config.alignment
+def fetch_experts(params: Tree, routing: Routing) -> Tree:
+    """Gives each of this rank's groups the parameters of its expert.
+
+        routing = moeway.route(expert_ids, num_experts=256, axis_name="ep", spares=4)
+        w = moeway.fetch_experts(w, routing)
+        rows = moeway.grouped_matmul(moeway.dispatch(x, routing), w, routing.group_sizes)
+
+    Only the spare groups in use cross a link. Its gradient adds those of an expert's groups on
+    the rank that owns it, in the order of the ranks. Without spares it changes nothing.
+
+    Args:
+        params: `[local_experts, ...]` of any dtype, or a pytree of such arrays.
+        routing: From `route`, in the expert layout and without a placement.
+
+    Returns:
+        `[groups, ...]` for each array, with zeros for the groups that have no expert.
+    """
+    config = _checks.routing(routing)
+    if config.layout == "rank":
+        raise ValueError('fetch_experts needs groups, and layout="rank" has none')
+    if config.num_placed:
+        raise ValueError("with a placement, each rank holds its parameters already; fetch none")
+    sizes = config.num_owned, "the number of local experts", config.num_local_buckets
+    leaves, tree = _arrays("params", params, *sizes)
+    if routing._loans is None or routing.group_experts is None:
+        return jax.tree.unflatten(tree, leaves)
+
+    # An expert is a wide token. Its rows are its groups, and its id serves as their source.
+    config = dataclasses.replace(
+        config, capacity=config.num_local_buckets, alignment=1, num_rounds=1, carries_experts=True
+    )
+    tables = _verified(routing, routing.group_experts, routing._loans)
+    # One call gives its results one type, so arrays that vary over other axes travel apart.
+    kinds = [varying_axes(leaf) | varying_axes(routing._loans) for leaf in leaves]
+    fetched = {
+        kind: iter(
+            _copy(config, tables, [x for x, own in zip(leaves, kinds, strict=True) if own == kind])
+        )
+        for kind in dict.fromkeys(kinds)
+    }
+    return jax.tree.unflatten(tree, [next(fetched[kind]) for kind in kinds])
+
+
+def _arrays(
+    name: str, value: Any, num_rows: int, meaning: str, num_rows_after: int, weighted: bool = False
+) -> tuple[list[jax.Array], Any]:
+    """The leaves of a pytree that is to be sent, and its structure."""
+    paths, tree = jax.tree.flatten_with_path(value)
+    leaves = []
+    for path, leaf in paths:
+        label = f"{name}{jax.tree_util.keystr(path)}"
+        leaves.append(leaf := _checks.array(label, leaf))
+        _checks.rows(label, leaf, num_rows, meaning, num_rows_after)
+        if weighted:
+            _checks.summable(f"with weights, {label}", leaf)
+    return leaves, tree
+
+
+def _verified(routing: Routing, source: jax.Array, slots: jax.Array) -> list[jax.Array]:
+    """Two of a routing's tables, which fail the verb if another rank made it."""
+    if routing._is_made_here or routing._maker is None:
+        return [source, slots]
+    operands = unify([routing._maker, source, slots], routing._config.axis_names)
+    return _primitives.verify_p.bind(*operands, config=routing._config)
+
+
+def _copy(config: Config, tables: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
+    """A dispatch without weights, which takes any dtype."""
+    data = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
+    rows = _bind(_primitives.dispatch_p, config, tables, None, data) if data else []
+    return [
+        jax.random.wrap_key_data(got, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else got
+        for leaf, got in zip(leaves, rows, strict=True)
+    ]
 
 
 def _config_of_call(routing: Routing, weights: jax.Array | None, wire: Wire | None) -> Config:
@@ -176,13 +166,13 @@ def _config_of_call(routing: Routing, weights: jax.Array | None, wire: Wire | No
 def _bind(
     primitive: Any,
     config: Config,
-    routing: Routing,
+    tables: list[jax.Array],
     weights: jax.Array | None,
     payloads: list[jax.Array],
 ) -> list[jax.Array]:
     if weights is not None:
         payloads = [weights.astype(accumulator(payloads[0].dtype)), *payloads]
-    operands = unify([routing.source, routing._slots, *payloads], config.axis_names)
+    operands = unify([*tables, *payloads], config.axis_names)
     return primitive.bind(*operands, config=config)
 
 

@@ -10,9 +10,11 @@ use crate::core::codec::Wire;
 use crate::{Error, Result, ensure};
 
 /// The version that [`Config::pack`] writes.
-pub const VERSION: i32 = 1;
+pub const VERSION: i32 = 2;
 /// The number of values in the packed form.
-pub const PACKED_LEN: usize = 10;
+pub const PACKED_LEN: usize = 16;
+/// Version 1 ends before [`Planning`], which these words then stand for.
+const AFTER_VERSION_1: [i32; 6] = [0, 0, 1, 0, 0, 0];
 
 /// The most devices in a mesh, over all its expert groups.
 pub const MAX_DEVICES: usize = 4096;
@@ -20,6 +22,8 @@ pub const MAX_DEVICES: usize = 4096;
 pub const MAX_EXPERTS: usize = 1 << 16;
 /// The most slots of one token.
 pub const MAX_TOP_K: usize = 256;
+/// The most ranks that can lend each other experts. An expert travels as a token, with a slot for each.
+pub const MAX_LENDING_RANKS: usize = MAX_TOP_K;
 /// The most rows in a buffer, and the most slots in an expert group: both are counted in int32.
 pub const MAX_ROWS: usize = i32::MAX as usize;
 /// The most bytes in one array of rows.
@@ -39,8 +43,39 @@ pub enum Layout {
 pub enum Overflow {
     /// The call fails on every device.
     Error = 0,
-    /// They are left out.
+    /// The last ones are left out.
     Drop = 1,
+    /// The fullest buckets are cut, and their senders equally.
+    Trim = 2,
+}
+
+/// The options that only a route reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Planning {
+    /// The buckets that each rank has, after its own experts', for experts that it borrows.
+    pub num_spares: usize,
+    /// If not zero, the buckets of each rank. A `placement` operand then names their experts.
+    pub num_placed: usize,
+    /// The caller takes a buffer in this many equal parts. Lending tries to fit in the first.
+    pub num_rounds: usize,
+    /// Whether a `priority` operand orders the rows that are trimmed.
+    pub prioritised: bool,
+    /// Whether a fault in the operands, or an overflow, is only noted in the `status` result.
+    pub flags_faults: bool,
+    /// Whether a route gives its last three results.
+    pub reports: bool,
+}
+
+impl Planning {
+    /// Each expert's rows go to its own rank, as in every config of version 1.
+    pub const PLAIN: Self = Self {
+        num_spares: 0,
+        num_placed: 0,
+        num_rounds: 1,
+        prioritised: false,
+        flags_faults: false,
+        reports: false,
+    };
 }
 
 /// All that a handler needs besides the shapes of its operands.
@@ -50,7 +85,7 @@ pub struct Config {
     pub num_ranks: usize,
     /// The independent groups of such ranks in the mesh.
     pub num_groups: usize,
-    /// The experts of a group, a multiple of `num_ranks`.
+    /// The experts of a group. Without spares or a placement, a multiple of `num_ranks`.
     pub num_experts: usize,
     /// The rows of each rank's receive buffer, a multiple of `alignment`.
     pub capacity: usize,
@@ -64,6 +99,8 @@ pub struct Config {
     pub weighted: bool,
     /// How floating-point rows are quantised while they travel.
     pub wire: Option<Wire>,
+    /// How a route balances the ranks, and how it fails.
+    pub planning: Planning,
 }
 
 impl Config {
@@ -81,19 +118,32 @@ impl Config {
             self.on_overflow as i32,
             self.weighted.into(),
             self.wire.map_or(0, |wire| wire as i32),
+            self.planning.num_spares as i32,
+            self.planning.num_placed as i32,
+            self.planning.num_rounds as i32,
+            self.planning.prioritised.into(),
+            self.planning.flags_faults.into(),
+            self.planning.reports.into(),
         ])
     }
 
-    /// Reads what [`Self::pack`] wrote, and refuses anything else.
+    /// Reads what [`Self::pack`] has written in any release, and refuses anything else.
     pub fn unpack(packed: &[i32]) -> Result<Self> {
-        if let Some(version) = packed.first().filter(|&&version| version != VERSION) {
-            let problem = format!("is {version}, but this release reads version {VERSION}");
-            return Err(bad("version", problem));
-        }
-        let Ok(values) = <[i32; PACKED_LEN]>::try_from(packed) else {
-            let found = packed.len();
-            return Err(bad("length", format!("is {found}, not {PACKED_LEN}")));
+        let tail = match packed.first() {
+            Some(1) => &AFTER_VERSION_1[..],
+            Some(&VERSION) | None => &[],
+            Some(version) => {
+                let problem = format!("is {version}, but this release reads 1 to {VERSION}");
+                return Err(bad("version", problem));
+            }
         };
+        let Ok(values) = <[i32; PACKED_LEN]>::try_from([packed, tail].concat()) else {
+            let (found, wanted) = (packed.len(), PACKED_LEN - tail.len());
+            return Err(bad("length", format!("is {found}, not {wanted}")));
+        };
+        let flag = |field, value| choice(field, value, &[false, true]);
+        let overflows = [Overflow::Error, Overflow::Drop, Overflow::Trim];
+        let overflows = &overflows[..if tail.is_empty() { 3 } else { 2 }];
         let wires = [None, Some(Wire::Fp8), Some(Wire::Fp4)];
         let config = Self {
             num_ranks: count("num_ranks", values[1])?,
@@ -102,9 +152,17 @@ impl Config {
             capacity: count("capacity", values[4])?,
             alignment: count("alignment", values[5])?,
             layout: choice("layout", values[6], &[Layout::Expert, Layout::Rank])?,
-            on_overflow: choice("on_overflow", values[7], &[Overflow::Error, Overflow::Drop])?,
-            weighted: choice("weighted", values[8], &[false, true])?,
+            on_overflow: choice("on_overflow", values[7], overflows)?,
+            weighted: flag("weighted", values[8])?,
             wire: choice("wire", values[9], &wires)?,
+            planning: Planning {
+                num_spares: count("num_spares", values[10])?,
+                num_placed: count("num_placed", values[11])?,
+                num_rounds: count("num_rounds", values[12])?,
+                prioritised: flag("prioritised", values[13])?,
+                flags_faults: flag("flags_faults", values[14])?,
+                reports: flag("reports", values[15])?,
+            },
         };
         config.validate()?;
         Ok(config)
@@ -112,9 +170,15 @@ impl Config {
 
     /// Checks each field's range, and the rules between fields.
     pub fn validate(&self) -> Result<()> {
-        let max_alignment = match self.layout {
-            Layout::Expert => MAX_ROWS,
-            Layout::Rank => 1,
+        let Planning {
+            num_spares,
+            num_placed,
+            num_rounds,
+            ..
+        } = self.planning;
+        let (max_alignment, max_buckets) = match self.layout {
+            Layout::Expert => (MAX_ROWS, MAX_EXPERTS),
+            Layout::Rank => (1, 0),
         };
         within("num_ranks", self.num_ranks, 1..=MAX_DEVICES)?;
         let max_groups = MAX_DEVICES / self.num_ranks;
@@ -122,8 +186,18 @@ impl Config {
         within("num_experts", self.num_experts, 1..=MAX_EXPERTS)?;
         within("capacity", self.capacity, 0..=MAX_ROWS)?;
         within("alignment", self.alignment, 1..=max_alignment)?;
-        multiple("num_experts", self.num_experts, self.num_ranks)?;
-        multiple("capacity", self.capacity, self.alignment)
+        within("num_placed", num_placed, 0..=max_buckets)?;
+        let can_lend = num_placed == 0 && self.num_ranks <= MAX_LENDING_RANKS;
+        within(
+            "num_spares",
+            num_spares,
+            0..=max_buckets * usize::from(can_lend),
+        )?;
+        within("num_rounds", num_rounds, 1..=MAX_ROWS)?;
+        if num_spares + num_placed == 0 {
+            multiple("num_experts", self.num_experts, self.num_ranks)?;
+        }
+        multiple("capacity", self.capacity, self.alignment * num_rounds)
     }
 
     /// The devices of the whole mesh.
@@ -131,12 +205,30 @@ impl Config {
         self.num_ranks * self.num_groups
     }
 
-    /// The runs of rows in one rank's buffer: one per local expert, or one in the rank layout.
-    pub fn num_local_buckets(&self) -> usize {
+    /// What tokens are sorted by: the experts, or the ranks in the rank layout.
+    pub fn num_queues(&self) -> usize {
         match self.layout {
-            Layout::Expert => self.num_experts / self.num_ranks,
-            Layout::Rank => 1,
+            Layout::Expert => self.num_experts,
+            Layout::Rank => self.num_ranks,
         }
+    }
+
+    /// The queues that each rank owns, unless they are placed. The last ranks may own fewer.
+    pub fn num_owned(&self) -> usize {
+        self.num_queues().div_ceil(self.num_ranks)
+    }
+
+    /// The runs of rows in one rank's buffer, which the API calls its groups.
+    pub fn num_local_buckets(&self) -> usize {
+        match self.planning.num_placed {
+            0 => self.num_owned() + self.planning.num_spares,
+            num_placed => num_placed,
+        }
+    }
+
+    /// The blocks of `alignment` rows that lending tries to bring every rank down to.
+    pub fn lending_limit(&self) -> usize {
+        self.capacity / self.alignment / self.planning.num_rounds
     }
 
     /// The position in the mesh of the device that passed the `place` operand.

@@ -39,7 +39,7 @@ pub enum Error {
     /// More rows are bound for a rank than its buffer holds.
     #[error(
         "{place} needs {demand} rows, but the capacity is {capacity}; \
-         raise it, or pass on_overflow=\"drop\""
+         raise it, or pass on_overflow=\"drop\" or \"trim\", or more spares"
     )]
     Overflow {
         /// The rank that would overflow.

@@ -29,6 +29,11 @@ pub mod kind {
     pub const STOPPED: u32 = 10;
     pub const DIED: u32 = 11;
     pub const BAD_MEMBERS: u32 = 12;
+    pub const BAD_PLACEMENT: u32 = 13;
+    pub const UNPLACED: u32 = 14;
+    pub const BAD_PRIORITY: u32 = 15;
+    pub const UNLIKE_PLACEMENT: u32 = 16;
+    pub const FOREIGN_ROUTING: u32 = 17;
 }
 
 /// A fault. native/include/moeway/status.h has the same layout, and says what each field means.
@@ -48,7 +53,7 @@ pub struct Fault {
 }
 
 /// The kernels compare these words between the ranks.
-pub type Signature = [u32; 14];
+pub type Signature = [u32; 16];
 
 /// What the first word of a signature stands for.
 const OPERATIONS: [&str; 4] = [
@@ -61,6 +66,7 @@ const OPERATIONS: [&str; 4] = [
 /// The signature of a call. `payloads` are the arrays whose rows travel.
 pub fn signature(terms: &Terms, max_tokens: usize, top_k: usize, payloads: &[&Shape]) -> Signature {
     let (verb, config, mut rows) = (terms.verb, terms.config, DefaultHasher::new());
+    let planning = config.planning;
     terms.label.hash(&mut rows);
     payloads
         .iter()
@@ -81,6 +87,10 @@ pub fn signature(terms: &Terms, max_tokens: usize, top_k: usize, payloads: &[&Sh
         config.wire.map_or(0, |wire| wire as usize),
         row_bytes,
         rows.finish() as usize,
+        (planning.num_spares + planning.num_placed) << 1 | usize::from(planning.num_placed > 0),
+        planning.num_rounds << 2
+            | usize::from(planning.prioritised) << 1
+            | usize::from(planning.flags_faults),
     ]
     .map(|word| word as u32)
 }
@@ -106,11 +116,19 @@ fn describe(word_idx: u64, value: u64) -> String {
         6 => format!("layout={:?}", pick(&["expert", "rank"])),
         7 => format!("alignment={value}"),
         8 => format!("capacity={value}"),
-        9 => format!("on_overflow={:?}", pick(&["error", "drop"])),
+        9 => format!("on_overflow={:?}", pick(&["error", "drop", "trim"])),
         10 => pick(&["no weights", "weights"]).into(),
         11 => format!("wire={}", pick(&["None", "\"fp8\"", "\"fp4\""])),
         12 => format!("rows of {value} bytes"),
-        _ => format!("dtypes, shapes and options that hash to {value:08x}"),
+        13 => format!("dtypes, shapes and options that hash to {value:08x}"),
+        14 if value & 1 == 0 => format!("spares={}", value >> 1),
+        14 => format!("a placement of {} groups a rank", value >> 1),
+        _ => format!(
+            "on_error={:?}, {} priority and {} rounds",
+            ["raise", "flag"][value as usize & 1],
+            ["no", "a"][value as usize >> 1 & 1],
+            value >> 2
+        ),
     }
 }
 
@@ -121,12 +139,16 @@ pub fn to_error(fault: Fault, timeout: Duration) -> Option<Error> {
         rank: fault.rank as usize,
         group,
     };
+    let at = (
+        (fault.location >> 32) as usize,
+        fault.location as u32 as usize,
+    );
     let error = match fault.kind {
         kind::NONE => return None,
         kind::BAD_ID => Error::ExpertId {
             place,
-            token: (fault.location >> 32) as usize,
-            slot: fault.location as u32 as usize,
+            token: at.0,
+            slot: at.1,
             id: fault.value.into(),
             num_experts: fault.expected as usize,
         },
@@ -138,6 +160,15 @@ pub fn to_error(fault: Fault, timeout: Duration) -> Option<Error> {
         kind::BAD_ROUTING => {
             Error::Invalid("the routing holds an index that route did not write".into()).on(place)
         }
+        kind::BAD_PLACEMENT => {
+            bad_placement(at, fault.value as i32, fault.expected as usize).on(place)
+        }
+        kind::UNPLACED => unplaced(at, fault.value as usize).on(place),
+        kind::BAD_PRIORITY => bad_priority(at).on(place),
+        kind::UNLIKE_PLACEMENT => {
+            unlike_placement(place, at, fault.value as i32, fault.expected as i32)
+        }
+        kind::FOREIGN_ROUTING => made_elsewhere(fault.value as i32).on(place),
         kind::TOO_FEW_ROWS => too_few_rows(fault.value as usize).on(place),
         kind::MISMATCH => Error::Disagreement {
             first: Place {
@@ -179,19 +210,68 @@ pub fn too_few_rows(num_rows: usize) -> Error {
     ))
 }
 
+/// The error of an entry of a placement that is neither an expert nor -1.
+pub fn bad_placement((rank, bucket): (usize, usize), id: i32, num_experts: usize) -> Error {
+    Error::Invalid(format!(
+        "placement[{rank}, {bucket}] is {id}, but it must be -1 or an expert below {num_experts}"
+    ))
+}
+
+/// The error of an id whose expert is in no group of the placement.
+pub fn unplaced((token, slot): (usize, usize), id: usize) -> Error {
+    Error::Invalid(format!(
+        "expert_ids[{token}, {slot}] is {id}, but the placement has that expert on no rank"
+    ))
+}
+
+/// The error of a priority that cannot be compared.
+pub fn bad_priority((token, slot): (usize, usize)) -> Error {
+    Error::Invalid(format!("priority[{token}, {slot}] is NaN"))
+}
+
+/// The error of a placement whose entry is `id` at `place`, and `expected` on the first rank.
+pub fn unlike_placement(
+    place: Place,
+    (rank, bucket): (usize, usize),
+    id: i32,
+    expected: i32,
+) -> Error {
+    let entry = |id| format!("placement[{rank}, {bucket}] = {id}");
+    Error::Disagreement {
+        first: Place { rank: 0, ..place },
+        first_has: entry(expected),
+        second: place,
+        second_has: entry(id),
+    }
+}
+
+/// The error of a routing that the rank `maker` has made.
+pub fn made_elsewhere(maker: i32) -> Error {
+    Error::Invalid(format!(
+        "the routing was made by rank {maker}; pass a Routing into shard_map with the mesh and \
+         the spec that it came out with"
+    ))
+}
+
 /// Raises the fault of a route on the XLA back end, if there is one.
 ///
 /// Exported programs store its form, which is six words: the cause, the position of the device at
-/// fault, a token, a slot, and the two halves of a value.
+/// fault, the two indices of an entry, and the two halves of a value. For placements that differ,
+/// the halves are that device's entry and the first rank's.
 pub fn raise_packed(config: &Config, words: &[i32]) -> Result<()> {
-    let &[cause @ 0..=2, device_idx @ (0..), token, slot, low, high] = words else {
+    let &[cause @ 0..=7, device_idx @ (0..), token, slot, low, high] = words else {
         return Err(Error::Invalid(format!("{words:?} is not a fault record")));
     };
     let join = |high: i32, low: i32| u64::from(high as u32) << 32 | u64::from(low as u32);
     let (kind, unit, expected) = match cause {
         0 => return Ok(()),
         1 => (kind::OVERFLOW, config.alignment, config.capacity),
-        _ => (kind::BAD_ID, 1, config.num_experts),
+        2 => (kind::BAD_ID, 1, config.num_experts),
+        3 => (kind::UNPLACED, 1, 0),
+        4 => (kind::BAD_PRIORITY, 1, 0),
+        5 => (kind::UNLIKE_PLACEMENT, 1, high as usize),
+        6 => (kind::BAD_PLACEMENT, 1, config.num_experts),
+        _ => (kind::FOREIGN_ROUTING, 1, 0),
     };
     let place = config.place(device_idx as usize);
     let fault = Fault {

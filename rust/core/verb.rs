@@ -2,10 +2,12 @@
 //!
 //! | verb | operands after `place` | results |
 //! | --- | --- | --- |
-//! | route | `ids` | `group_sizes`, `num_rows`, `demand`, `source`, `expert`, `slots` |
+//! | route | `ids`, `placement` if placed, `priority` if prioritised | `group_sizes`, `num_rows`, `demand`, `source`, `expert`, `slots`; and if it reports, `layout`, `totals`, `status` |
 //! | dispatch | `source`, `slots`, `weights` if weighted, each `x` | the rows of each `x` |
 //! | combine | `source`, `slots`, `weights` if weighted, `rows` | the sums |
 //! | dot | `source`, `slots`, `x`, `rows` | one product per slot: the gradient of the weights |
+//!
+//! [`Tables`](crate::core::plan::Tables) says what a route's results hold.
 
 use crate::core::codec::{Codec, Quant};
 use crate::core::config::{Config, MAX_BUFFER_BYTES, MAX_ROWS, MAX_TOP_K};
@@ -119,9 +121,17 @@ impl Verb {
         let (source, slots) = (int32(&[config.capacity]), int32(&[num_tokens, top_k, 2]));
 
         if self == Self::Route {
-            let [ids] = operands else {
-                return Err(unexpected());
-            };
+            let (ids, planning) = (operands[0], config.planning);
+            let layout = int32(&[config.num_ranks, config.num_local_buckets()]);
+            let mut rest = operands[1..].iter();
+            if planning.num_placed > 0 {
+                expect("placement", rest.next().ok_or_else(unexpected)?, &layout)?;
+            }
+            if planning.prioritised {
+                let priority = rest.next().ok_or_else(unexpected)?;
+                expect("priority", priority, &int32(&[num_tokens, top_k]))?;
+            }
+            rest.next().map_or(Ok(()), |_| Err(unexpected()))?;
             ensure!(
                 ids.dims.len() == 2
                     && matches!(ids.dtype, DType::I32 | DType::U32 | DType::I64 | DType::U64),
@@ -129,7 +139,10 @@ impl Verb {
             );
             let (groups, count) = (int32(&[config.num_local_buckets()]), int32(&[1]));
             let expert = source.clone();
-            let results = vec![groups, count.clone(), count, source, expert, slots];
+            let mut results = vec![groups, count.clone(), count, source, expert, slots];
+            if planning.reports {
+                results.extend([layout, int32(&[config.num_queues()]), int32(&[2])]);
+            }
             return Ok((sizes, results));
         }
 

@@ -29,6 +29,8 @@ pub const PER_LANE: usize = 8;
 pub const STEP: usize = PER_LANE * LANES;
 /// The steps of the route kernel.
 pub const ROUTE_STEPS: u32 = 6;
+/// The one of them that must run in a single block.
+pub const PLACING_STEP: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Real {
@@ -106,18 +108,26 @@ pub struct RouteArgs {
     pub call: Call,
     pub routing: Routing,
     pub ids: u64,
+    pub placement: u64,
+    pub priority: u64,
     pub group_sizes: u64,
     pub num_rows: u64,
     pub demand: u64,
     pub expert: u64,
-    /// The offsets of counts, sources, marks, earlier, bases, starts and ends.
-    pub tables: [u64; 7],
+    pub layout: u64,
+    pub totals: u64,
+    pub status: u64,
+    pub tables: [u64; 13],
     pub id_type: u32,
     pub num_experts: u32,
-    pub experts_per_bucket: u32,
+    pub num_queues: u32,
+    pub experts_per_queue: u32,
+    pub queues_per_rank: u32,
     pub buckets_per_rank: u32,
     pub alignment: u32,
-    pub may_drop: u32,
+    pub lending_limit: u32,
+    pub on_overflow: u32,
+    pub flags_faults: u32,
     pub first_step: u32,
     pub last_step: u32,
 }
@@ -151,6 +161,7 @@ pub struct DispatchArgs {
     pub routing: Routing,
     pub weights: u64,
     pub tokens: Window,
+    pub bytes: Window,
     pub num_payloads: u64,
     pub payloads: [Payload; MAX_PAYLOADS],
 }

@@ -115,6 +115,7 @@ impl Config {
             on_overflow: Overflow::Error,
             weighted: false,
             wire: None,
+            planning: config::Planning::PLAIN,
         };
         let Self {
             max_tokens,

@@ -6,8 +6,7 @@ use std::time::Instant;
 use pyo3::prelude::*;
 
 use crate::core::config::Config;
-use crate::core::plan::{self, NOWHERE, Tables, Tally};
-use crate::core::verb::Sizes;
+use crate::core::plan::{Agreement, Choices, NOWHERE, Tables, Tally};
 use crate::peers::HostId;
 use crate::peers::topology::Topology;
 use crate::peers::ucx::{self, Interface};
@@ -50,7 +49,15 @@ fn time_planning(
         ids.len() == config.num_ranks && top_k > 0 && ranks_per_host > 0,
         "the sizes do not fit the config"
     );
-    let count = |rank: usize| Tally::count(&config, config.place(rank), &ids[rank], top_k);
+    let count = |rank: usize| {
+        let choices = Choices {
+            ids: &ids[rank],
+            top_k,
+            placement: &[],
+            priority: &[],
+        };
+        Tally::count(&config, config.place(rank), choices)
+    };
     let mut words = (0..ids.len()).map(count).collect::<Result<Vec<_>>>()?;
     let (rank, num_slots) = (ids.len() - 1, ids[ids.len() - 1].len());
     let num_tokens = num_slots / top_k;
@@ -60,7 +67,7 @@ fn time_planning(
         words[rank] = count(rank)?;
         let tallies = words.iter().map(|words| Tally::view(&config, words));
         let tallies = tallies.collect::<Result<Vec<_>>>()?;
-        plan::check_capacity(&config, &tallies)?;
+        let agreement = Agreement::reach(&config, tallies)?;
         let mut slots = vec![NOWHERE; num_slots];
         let tables = Tables {
             group_sizes: &mut vec![0; config.num_local_buckets()],
@@ -69,8 +76,11 @@ fn time_planning(
             source: &mut vec![0; config.capacity],
             expert: &mut vec![0; config.capacity],
             slots: &mut slots,
+            layout: &mut vec![0; config.num_ranks * config.num_local_buckets()],
+            totals: &mut vec![0; config.num_queues()],
+            status: &mut [0; 2],
         };
-        plan::fill(&config, Sizes { num_tokens, top_k }, rank, &tallies, tables);
+        tables.fill(&agreement, rank, num_tokens);
         let topology = Topology::new((0..ids.len()).map(|rank| rank / ranks_per_host));
         black_box(
             topology

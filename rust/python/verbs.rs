@@ -31,6 +31,7 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("MAX_DEVICES", config::MAX_DEVICES)?;
     module.add("MAX_EXPERTS", config::MAX_EXPERTS)?;
     module.add("MAX_TOP_K", config::MAX_TOP_K)?;
+    module.add("MAX_LENDING_RANKS", config::MAX_LENDING_RANKS)?;
     module.add("MAX_ROWS", config::MAX_ROWS)?;
     module.add("MAX_BUFFER_BYTES", config::MAX_BUFFER_BYTES)?;
     add_functions!(module, pack_config, describe_fault, cpu_features);

@@ -5,7 +5,7 @@ use std::sync::{Arc, Once};
 use fastrand::Rng;
 use moeway::Result;
 use moeway::core::codec::Quant;
-use moeway::core::config::{Config, Layout, Overflow};
+use moeway::core::config::{Config, Layout, Overflow, Planning};
 use moeway::core::tensor::{DType, Float, Shape};
 use moeway::core::verb::{Terms, Verb};
 use moeway::cpu::reference;
@@ -44,6 +44,10 @@ pub fn config(num_ranks: usize, num_experts: usize, capacity: usize) -> Config {
         on_overflow: Overflow::Error,
         weighted: false,
         wire: None,
+        planning: Planning {
+            reports: true,
+            ..Planning::PLAIN
+        },
     }
 }
 

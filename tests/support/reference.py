@@ -5,71 +5,16 @@ them. Sums run in the order of the slots with one rounding a term, so they have 
 native back ends, except in float64.
 """
 
-import dataclasses
-import math
-
 import ml_dtypes
 import numpy as np
 
-#: The public arrays of a `Routing`.
-FIELDS = ("group_sizes", "num_rows", "demand", "kept", "source", "expert")
+from support.plan import FIELDS, route
+
+__all__ = ["FIELDS", "FLOATS", "WIRES", "combine", "dispatch", "dot", "quantise", "route"]
+
 #: The dtype of the codes, and the values that share a scale.
 WIRES = {"fp8": (ml_dtypes.float8_e4m3fn, 128), "fp4": (ml_dtypes.float4_e2m1fn, 32)}
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
-
-
-@dataclasses.dataclass
-class Plan:
-    """The `Routing` of every rank."""
-
-    group_sizes: np.ndarray | None
-    num_rows: np.ndarray
-    demand: np.ndarray
-    kept: np.ndarray
-    source: np.ndarray
-    expert: np.ndarray | None
-    capacity: int
-    #: `[ranks * tokens, top_k]`: the global row of each slot, or -1.
-    rows: np.ndarray
-
-
-def route(
-    ids, num_ranks, *, num_experts, capacity=None, alignment=1, layout="expert", on_overflow="error"
-):
-    """The plan for `[ranks * tokens, top_k]` ids. `capacity=None` is the worst case."""
-    assert ids.size == 0 or int(ids.max()) < num_experts, "an id is out of range"
-    num_local = num_experts // num_ranks if layout == "expert" else 1
-    per_bucket = num_experts // (num_ranks * num_local)
-    buckets = np.maximum(ids.astype(np.int64), -1) // per_bucket
-    if capacity is None:
-        worst = len(ids) * min(ids.shape[1], num_local)
-        capacity = (worst + min(num_local, worst) * (alignment - 1)) // alignment * alignment
-
-    source, expert = np.full((2, num_ranks, capacity), -1, np.int32)
-    sizes, demand = np.zeros((num_ranks, num_local), np.int32), np.zeros(num_ranks, np.int32)
-    rows = np.full(ids.shape, -1)
-    for bucket in np.unique(buckets[buckets >= 0]):
-        rank, local = divmod(int(bucket), num_local)
-        tokens = np.flatnonzero((buckets == bucket).any(axis=1))
-        start = int(demand[rank])
-        for row, token in zip(range(start, capacity), tokens, strict=False):
-            source[rank, row], expert[rank, row] = token, local
-            rows[token, buckets[token] == bucket] = rank * capacity + row
-        demand[rank] += math.ceil(len(tokens) / alignment) * alignment
-        sizes[rank, local] = min(demand[rank], capacity) - min(start, capacity)
-    assert on_overflow == "drop" or demand.max() <= capacity, "a rank overflows"
-
-    by_expert = layout == "expert"
-    return Plan(
-        group_sizes=sizes.ravel() if by_expert else None,
-        num_rows=sizes.sum(axis=1, dtype=np.int32),
-        demand=demand,
-        kept=rows >= 0,
-        source=source.ravel(),
-        expert=expert.ravel() if by_expert else None,
-        capacity=capacity,
-        rows=rows,
-    )
 
 
 @np.errstate(all="ignore")

@@ -1,6 +1,6 @@
 //! What several modules of tests start from.
 
-use moeway::core::config::{Config, Layout, Overflow};
+use moeway::core::config::{Config, Layout, Overflow, Planning};
 use proptest::test_runner::{self, RngSeed};
 
 /// Property tests draw the same cases on every run.
@@ -25,5 +25,6 @@ pub fn config(num_ranks: usize, num_experts: usize, capacity: usize) -> Config {
         on_overflow: Overflow::Drop,
         weighted: false,
         wire: None,
+        planning: Planning::PLAIN,
     }
 }

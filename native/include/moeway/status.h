@@ -11,7 +11,7 @@ constexpr u32 kMaxPes = 256;
 constexpr u32 kAnyPe = kMaxPes;
 constexpr u32 kStopAll = ~0u;
 
-// From `Stalled` on, the PEs are out of step and the fault is never cleared.
+// Kernels that users have compiled hold these numbers, so a new kind goes at the end.
 enum class FaultKind : u32 {
   None,
   BadId,
@@ -26,7 +26,17 @@ enum class FaultKind : u32 {
   Stopped,
   Died,
   BadMembers,
+  BadPlacement,
+  Unplaced,
+  BadPriority,
+  UnlikePlacement,
+  ForeignRouting,
 };
+
+// Whether the PEs are out of step after a fault, so that it is never cleared.
+MOEWAY_DEVICE bool is_final(FaultKind kind) {
+  return kind >= FaultKind::Stalled && kind <= FaultKind::BadMembers;
+}
 
 struct Fault {
   FaultKind kind;
@@ -37,7 +47,7 @@ struct Fault {
   u64 id;        // The same on every PE that holds this fault, and on no other fault.
   u64 value;     // The id, the demand, or the rank's word of the signature.
   u64 expected;  // The number of experts, the capacity, or the first member's word.
-  u64 location;  // The token and k in two halves, or the word of the signature.
+  u64 location;  // An entry's two indices in two halves, or the word of the signature.
 };
 
 // Pinned host memory.

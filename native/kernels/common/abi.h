@@ -6,7 +6,8 @@
 namespace moeway {
 
 constexpr u32 kMaxPayloads = 8;
-constexpr u32 kSignatureWords = 14;
+constexpr u32 kSignatureWords = 16;
+constexpr u32 kRouteTables = 13;
 
 enum class Real : u32 { F16, BF16, F32, F64, Bytes };
 // The last three are those of the drop-in; see blockwise.h.
@@ -14,10 +15,19 @@ enum class Wire : u32 { None, Fp8, Fp4, Cast8, Blocks8, Blocks4 };
 // With `I32InRange`, an id past the last expert is no error, and names no expert.
 enum class IdType : u32 { I32, U32, I64, U64, I32InRange };
 
+enum class Overflow : u32 { Error, Drop, Trim };
+
+// What a route tells the whole mesh besides a fault that ends it.
+struct Remark {
+  u32 is_flagged;
+  u32 demand;
+};
+
 // What one PE tells another at a meeting. `call` is written last.
 struct alignas(128) Note {
   u64 call;
   u32 signature[kSignatureWords];
+  Remark remark;
   Fault fault;
 };
 
@@ -73,18 +83,26 @@ struct RouteArgs {
   Call call;
   Routing routing;
   const void* ids;
+  const i32* placement;  // These two may be null.
+  const i32* priority;
   i32* group_sizes;
   i32* num_rows;
   i32* demand;
   i32* expert;
-  // Offsets in the staging area; see `Tables` in route.hip.
-  u64 counts, sources, marks, earlier, bases, starts, ends;
+  i32* layout;  // These three are null unless the route reports.
+  i32* totals;
+  i32* status;
+  u64 tables[kRouteTables];  // Offsets in the staging area; see verbs/route/tables.h.
   IdType id_type;
   u32 num_experts;
-  u32 experts_per_bucket;
+  u32 num_queues;
+  u32 experts_per_queue;
+  u32 queues_per_rank;
   u32 buckets_per_rank;
   u32 alignment;
-  u32 may_drop;
+  u32 lending_limit;
+  Overflow on_overflow;
+  u32 flags_faults;
   u32 first_step;
   u32 last_step;
 };
@@ -114,6 +132,7 @@ struct DispatchArgs {
   Routing routing;
   const void* weights;  // Null, or [num_tokens, top_k]. Row scales are staged at offset 0.
   Window tokens;
+  Window bytes;  // The part of each row. Only rows that are copied unchanged are ever cut.
   u64 num_payloads;
   Payload payloads[kMaxPayloads];
 };

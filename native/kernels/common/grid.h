@@ -87,6 +87,23 @@ MOEWAY_DEVICE u64 running_sum(u64 value) {
   return value;
 }
 
+// The sum, and the largest, of `value` over all lanes.
+MOEWAY_DEVICE u64 wave_sum(u64 value) { return from_lane(running_sum(value), kLanes - 1); }
+template <class T>
+MOEWAY_DEVICE T wave_max(T value) {
+  for (u32 distance = 1; distance < kLanes; distance *= 2) {
+    value = max(value, from_lane(value, lane_idx() ^ distance));
+  }
+  return value;
+}
+
+MOEWAY_DEVICE u64 bits_below(u32 bit) { return (1ull << bit) - 1; }
+
+// The lanes before this one that are in a ballot.
+MOEWAY_DEVICE u32 num_lanes_before(u64 votes) {
+  return __builtin_popcountll(votes & bits_below(lane_idx()));
+}
+
 // Removes the lowest bit from a ballot and returns its lane.
 MOEWAY_DEVICE u32 take_lane(u64& votes) {
   const u32 lane = __builtin_ctzll(votes);

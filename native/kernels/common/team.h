@@ -47,7 +47,7 @@ class Team {
   }
 
   // Leaves this PE's note with every member. One block of the grid does so.
-  MOEWAY_DEVICE void post(Meeting meeting, Fault fault) const {
+  MOEWAY_DEVICE void post(Meeting meeting, Fault fault, Remark remark = {}) const {
     if (absent()) return;
     if (state().fault.kind != FaultKind::None) fault = state().fault;
     if (const u32 missing = atomic_load(&state().missing)) fault = missing_fault(missing);
@@ -59,6 +59,7 @@ class Team {
       for (u32 word = 0; word < kSignatureWords; ++word) {
         note.signature[word] = call().signature[word];
       }
+      note.remark = remark;
       note.fault = fault;
       release_fence();
       store_flag(&note.call, shared().members[i].call);
@@ -83,10 +84,20 @@ class Team {
 
     for (u32 i = thread_idx(); i < shared().size; i += block_threads()) {
       const FaultKind kind = note(meeting, i).fault.kind;
-      if (kind != FaultKind::None) object(kind >= FaultKind::Stalled ? kBroken : kFaulty, i);
+      if (kind != FaultKind::None) object(is_final(kind) ? kBroken : kFaulty, i);
       if (first_difference(meeting, i) < kSignatureWords) object(kDiffers, i);
     }
     return objection() == 0;
+  }
+
+  // The largest of each word of the remarks at a meeting that has been awaited. A wave calls it.
+  MOEWAY_DEVICE Remark largest_remark(Meeting meeting) const {
+    Remark largest = {};
+    for (u32 i = lane_idx(); i < shared().size; i += kLanes) {
+      const Remark remark = note(meeting, i).remark;
+      largest = {largest.is_flagged | remark.is_flagged, max(largest.demand, remark.demand)};
+    }
+    return {ballot(largest.is_flagged) != 0, wave_max(largest.demand)};
   }
 
   MOEWAY_DEVICE bool is_last_block() const { return moeway::is_last_block(&state().finished); }
@@ -108,7 +119,7 @@ class Team {
       call().status->fault = fault;
     }
     release_fence();
-    if (fault.kind >= FaultKind::Stalled) store_flag(&call().status->broken, 1u);
+    if (is_final(fault.kind)) store_flag(&call().status->broken, 1u);
     store_flag(&call().status->completed, call().serial);
   }
 
@@ -161,8 +172,7 @@ class Team {
     const bool any_is_bad = ballot(is_bad) != 0;
     if (thread_idx() != 0) return;
     const FaultKind earlier = call.state->fault.kind;
-    const bool stays_away =
-        earlier >= FaultKind::Stalled || (earlier != FaultKind::None && call.round);
+    const bool stays_away = is_final(earlier) || (earlier != FaultKind::None && call.round);
     shared().absence = stays_away ? kEarlierFault : any_is_bad ? kBadMembers : kPresent;
     shared().call = call;
     shared().inbox = reinterpret_cast<Mailbox*>(own_heap);

@@ -34,11 +34,17 @@ MOEWAY_DEVICE void for_each_destination(const DispatchArgs& args, const Team& te
   }
 }
 
+// The bytes of a row in the round's window.
+MOEWAY_DEVICE u64 window_bytes(const DispatchArgs& args, const Payload& payload) {
+  return saturating_sub(min(args.bytes.end, payload.row_bytes), args.bytes.begin);
+}
+
 MOEWAY_DEVICE void send_bytes(const DispatchArgs& args, const Team& team, const Payload& payload) {
-  for_each_wave(num_own_tokens(args), Piece::count(payload.row_bytes), [&](u32 i, u32 index) {
+  const u64 num_bytes = window_bytes(args, payload);
+  for_each_wave(num_own_tokens(args), Piece::count(num_bytes), [&](u32 i, u32 index) {
     const u32 token = args.tokens.begin + i;
-    Piece piece(payload.row_bytes, index);
-    piece.load(payload.input + token * payload.row_bytes);
+    Piece piece(num_bytes, index);
+    piece.load(payload.input + token * payload.row_bytes + args.bytes.begin);
     for_each_destination(args, team, payload, token, [&](u8* row) { piece.store(row); });
   });
 }
@@ -108,19 +114,20 @@ MOEWAY_DEVICE Arrival arrival_of(const DispatchArgs& args, const Team& team, con
   if (!origin.is_token) return {args.tokens.begin == 0, nullptr};
   if (origin.token < args.tokens.begin || origin.token >= args.tokens.end) return {};
   if (origin.rank == team.rank() && payload.wire == Wire::None) {
-    return {true, payload.input + origin.token * payload.row_bytes};
+    return {true, payload.input + origin.token * payload.row_bytes + args.bytes.begin};
   }
   return {true, team.staging(team.rank()) + staged_at(args, payload, origin.rank, origin.token)};
 }
 
 MOEWAY_DEVICE void receive_bytes(const DispatchArgs& args, const Team& team,
                                  const Payload& payload) {
-  for_each_wave(args.routing.capacity, Piece::count(payload.row_bytes), [&](u32 row, u32 index) {
+  const u64 num_bytes = window_bytes(args, payload);
+  for_each_wave(args.routing.capacity, Piece::count(num_bytes), [&](u32 row, u32 index) {
     const Arrival arrival = arrival_of(args, team, payload, row);
     if (!arrival.writes) return;
-    Piece piece(payload.row_bytes, index, payload.padding);
+    Piece piece(num_bytes, index, payload.padding);
     if (arrival.input) piece.load(arrival.input);
-    piece.store(payload.output + row * payload.row_bytes);
+    piece.store(payload.output + row * payload.row_bytes + args.bytes.begin);
   });
 }
 

@@ -33,8 +33,12 @@ MOEWAY_DEVICE Origin origin_of(const Team& team, const Routing& routing, u32 row
           token};
 }
 
-// The report of a bad index. Any other is the number of rows that a row in use needs.
-constexpr u64 kForged = ~0ull;
+// The rank of a slot that another rank has made. Its row is then the complement of that rank.
+constexpr i32 kForeignRank = -3;
+
+// The reports of a bad index, and of such a slot, which adds the rank that made it. Any other is
+// the number of rows that a row in use needs.
+constexpr u64 kForged = 1ull << 32, kForeign = 2ull << 32;
 
 // Reports any index that `route` cannot have written, and any row in use past the `num_rows` that
 // the caller has. The copies pass over both.
@@ -42,6 +46,7 @@ MOEWAY_DEVICE void check_routing(const Team& team, const Routing& routing, u32 n
   for_each_thread(u64(routing.num_tokens) * routing.top_k, [&](u64 i) {
     const Slot slot = routing.slots[i];
     if (slot.rank >= 0 && !is_kept(team, routing, slot)) team.report(kForged);
+    if (i == 0 && slot.rank == kForeignRank) team.report(kForeign | u32(~slot.row));
   });
   for_each_thread(routing.capacity, [&](u64 row) {
     if (routing.source[row] >= 0 && !origin_of(team, routing, row).is_token) team.report(kForged);
@@ -52,8 +57,10 @@ MOEWAY_DEVICE void check_routing(const Team& team, const Routing& routing, u32 n
 // What `check_routing` found, for the last block to post.
 MOEWAY_DEVICE Fault routing_fault(const Team& team) {
   const u64 found = team.reported();
-  const FaultKind kind = found == kForged ? FaultKind::BadRouting : FaultKind::TooFewRows;
-  return found ? team.own_fault(kind, found, 0, 0) : Fault{};
+  const FaultKind kind = found >= kForeign  ? FaultKind::ForeignRouting
+                         : found == kForged ? FaultKind::BadRouting
+                                            : FaultKind::TooFewRows;
+  return found ? team.own_fault(kind, u32(found), 0, 0) : Fault{};
 }
 
 }  // namespace moeway

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
+from moeway._backends import tables
 from moeway._config import Config, Verb
 from moeway._jax.custom_call import custom_call
 
@@ -36,11 +37,12 @@ class Device:
 
 
 def per_device(
-    calls: Callable[[Verb, Device, Arrays, Types], Arrays],
+    calls: Callable[[Verb, Device, Arrays, Types], Arrays], *, verifies: bool = False
 ) -> Callable[[Verb, Config, Arrays, Types], Arrays]:
     """Makes a back end from the function that emits one device's custom calls.
 
-    That function runs with every mesh axis manual, and sees only rows of whole bytes.
+    That function runs with every mesh axis manual, and sees only rows of whole bytes. A route
+    asks it for the plan alone. Unless it `verifies`, it is never asked for that primitive.
     """
 
     @functools.wraps(calls)
@@ -53,6 +55,12 @@ def per_device(
         def on_device(*operands: jax.Array) -> Arrays:
             place = jnp.stack([_position(config.axis_names), _position(others)])
             device = Device(place, (*others, *config.axis_names), packed)
+            if verb == "verify" and not verifies:
+                return tables.mark_foreign(place[0], *operands)
+            if verb == "route":
+                shapes = tables.plan_shapes(config, operands[0].shape)
+                types = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
+                return tables.complete(config, place[0], *calls(verb, device, operands, types))
             got = calls(verb, device, [_unpack(x) for x in operands], byte_results)
             return [_repack(x, result.dtype) for x, result in zip(got, results, strict=True)]
 

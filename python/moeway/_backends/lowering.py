@@ -88,5 +88,5 @@ def register(primitive: Primitive, verb: Verb) -> None:
     for platform in ("cpu", *xla.ACCELERATORS, None):
         rule = functools.partial(lower, platform)
         # Inlined copies of a TPU's callback would all claim one channel.
-        inline = (platform, verb) != ("tpu", "route")
+        inline = platform != "tpu" or verb not in ("route", "verify")
         mlir.register_lowering(primitive, rule, platform=platform, inline=inline)

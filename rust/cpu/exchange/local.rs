@@ -2,9 +2,9 @@
 
 use crate::Result;
 use crate::core::tensor::{Tensor, TensorMut};
-use crate::core::verb::Terms;
+use crate::core::verb::{Terms, Verb};
 use crate::cpu::kernels::workers::Tasks;
-use crate::cpu::kernels::{Offer, Participant, check_mesh};
+use crate::cpu::kernels::{Offer, Participant, route};
 
 /// The buffers of one rank.
 pub struct Part<'a> {
@@ -49,12 +49,17 @@ pub(super) fn pull<'a, 'b: 'a>(
     ranks: impl IntoIterator<Item = Rank<'a, 'b>>,
     offers: &'a [Offer<'a>],
 ) -> Result<()> {
-    let mut tasks = Tasks::default();
-    for (idx, (participant, part)) in ranks.into_iter().enumerate() {
-        if idx == 0 {
-            check_mesh(participant.terms, offers)?;
+    let mut ranks = ranks.into_iter().peekable();
+    let Some(terms) = ranks.peek().map(|(participant, _)| participant.terms) else {
+        return Ok(());
+    };
+    let agreement = (terms.verb == Verb::Route).then(|| route::agree(&terms.config, offers));
+    let (agreement, mut tasks) = (agreement.transpose()?, Tasks::default());
+    for (participant, part) in ranks {
+        match &agreement {
+            Some(agreement) => route::pull(participant, agreement, part.results, &mut tasks)?,
+            None => participant.pull(&offers[participant.group()], part.results, &mut tasks)?,
         }
-        participant.pull(&offers[participant.group()], part.results, &mut tasks)?;
     }
     tasks.run()
 }

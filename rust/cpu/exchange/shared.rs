@@ -135,14 +135,14 @@ impl Shared {
     }
 
     /// Tells the other processes of this host that this one has finished with their parcels. Of
-    /// the errors that come after the meeting, only an overflow is known to all.
+    /// the errors that come after the meeting, only those of a route's plan are known to all.
     pub fn release(self, outcome: Result<()>) -> Result<()> {
         let team = &self.meeting.team;
         for &(peer, counter) in &self.lenders {
             team.heap().window(peer)?.signal(counter, Atomic::Add(1))?;
         }
         match outcome {
-            Err(Error::Overflow { .. }) => outcome,
+            Err(Error::Overflow { .. } | Error::Disagreement { .. }) => outcome,
             _ => team.or_give_up(outcome),
         }
     }

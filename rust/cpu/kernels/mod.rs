@@ -13,10 +13,11 @@ pub mod grouped;
 pub mod pages;
 mod participant;
 pub mod quant;
+pub mod route;
 mod rows;
 pub mod workers;
 
-pub use participant::{Participant, check_mesh};
+pub use participant::Participant;
 pub use rows::{Encoding, Offer, Rows};
 
 /// Evaluates `$body` with `$element` standing for the Rust type of a [`Float`](crate::core::tensor::Float).

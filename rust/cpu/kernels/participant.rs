@@ -4,14 +4,15 @@ use std::ops::Range;
 
 use super::combine::Collector;
 use super::dispatch::{Receiver, num_used};
-use super::rows::{Encoding, Offer, Rows, foreign_routing, part_of};
+use super::route;
+use super::rows::{Encoding, Offer, Rows, foreign_routing};
 use super::workers::Tasks;
-use crate::core::config::{Config, Place};
+use crate::core::config::Place;
 use crate::core::fault::too_few_rows;
-use crate::core::plan::{self, Slot, Tables, Tally};
-use crate::core::tensor::{DType, Tensor, TensorMut, cast, cast_mut};
+use crate::core::plan::{self, Slot};
+use crate::core::tensor::{Tensor, TensorMut, cast, cast_mut};
 use crate::core::verb::{Sizes, Terms, Verb, float};
-use crate::{Result, ensure, with_element};
+use crate::{Error, Result, ensure, with_element};
 
 /// One rank's part in a call.
 pub struct Participant<'a> {
@@ -43,19 +44,9 @@ impl<'a> Participant<'a> {
             results.iter().map(|result| result.shape).eq(&result_shapes),
             "the results do not have the shapes that the operands imply"
         );
-        let (ids, top_k) = (operands[0].bytes, sizes.top_k);
-        let tally = match shapes[0].dtype {
-            _ if terms.verb != Verb::Route => Vec::new(),
-            DType::I64 => Tally::count::<i64>(config, place, cast(ids)?, top_k)?,
-            DType::U64 => Tally::count::<u64>(config, place, cast(ids)?, top_k)?,
-            DType::U32 => Tally::count::<u32>(config, place, cast(ids)?, top_k)?,
-            _ if terms.skips_bad_ids => {
-                let is_past = |id| id >= config.num_experts as i32;
-                let known = |&id: &i32| if is_past(id) { -1 } else { id };
-                let ids = Vec::from_iter(cast(ids)?.iter().map(known));
-                Tally::count(config, place, &ids, top_k)?
-            }
-            _ => Tally::count::<i32>(config, place, cast(ids)?, top_k)?,
+        let tally = match terms.verb {
+            Verb::Route => route::tally(terms, place, operands, sizes.top_k)?,
+            _ => plan::check_maker(cast(operands[1].bytes)?).map(|()| Vec::new())?,
         };
         let operands = operands.to_vec();
         Ok(Self {
@@ -166,7 +157,7 @@ impl<'a> Participant<'a> {
         self.terms.verb != Verb::Route && self.operands[..2].iter().all(is_zero)
     }
 
-    /// Adds the tasks that write this rank's results from the offers of its group.
+    /// Adds the tasks that write this rank's rows or sums from the offers of its group.
     pub fn pull<'b>(
         &'b self,
         group: &'b [Offer<'b>],
@@ -178,22 +169,7 @@ impl<'a> Participant<'a> {
         let mut next = || results.next().unwrap_or_default();
         let operand = |idx: usize| self.operands[idx].bytes;
         match self.terms.verb {
-            Verb::Route => {
-                let tallies = tallies(config, group)?;
-                let tables = Tables {
-                    group_sizes: cast_mut(next())?,
-                    num_rows: &mut cast_mut(next())?[0],
-                    demand: &mut cast_mut(next())?[0],
-                    source: cast_mut(next())?,
-                    expert: cast_mut(next())?,
-                    slots: cast_mut(next())?,
-                };
-                let num_bytes = 8 * (size_of_val(&*self.tally) + config.capacity);
-                tasks.push(num_bytes, move || {
-                    plan::fill(config, self.largest(), self.place.rank, &tallies, tables);
-                    Ok(())
-                });
-            }
+            Verb::Route => return Err(Error::Internal("a route has no rows to pull".into())),
             Verb::Dispatch => {
                 let mut receiver = Receiver {
                     place: self.place,
@@ -232,7 +208,7 @@ impl<'a> Participant<'a> {
     }
 
     /// The sizes of a rank with the most tokens that any may have. `source` counts in those.
-    fn largest(&self) -> Sizes {
+    pub(super) fn largest(&self) -> Sizes {
         let Sizes { num_tokens, top_k } = self.sizes;
         let num_tokens = self.terms.max_tokens.unwrap_or(num_tokens);
         Sizes { num_tokens, top_k }
@@ -241,18 +217,4 @@ impl<'a> Participant<'a> {
     fn payload(&self) -> Tensor<'a> {
         self.operands[self.operands.len() - 1]
     }
-}
-
-/// Finds a fault that only the offers of the whole mesh show, so that every device can raise it.
-pub fn check_mesh(terms: &Terms, mesh: &[Offer<'_>]) -> Result<()> {
-    match terms.verb {
-        Verb::Route => plan::check_capacity(&terms.config, &tallies(&terms.config, mesh)?),
-        _ => Ok(()),
-    }
-}
-
-fn tallies<'a>(config: &Config, offers: &'a [Offer<'a>]) -> Result<Vec<Tally<'a>>> {
-    (0..offers.len())
-        .map(|rank| Tally::view(config, cast(part_of(offers, rank, 0)?.bytes)?))
-        .collect()
 }

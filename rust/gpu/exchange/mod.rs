@@ -1,6 +1,7 @@
 //! One rank's call of a verb on a GPU: its checks, and its place on a stream.
 
 mod rounds;
+mod route;
 
 use rounds::{Planner, Step};
 
@@ -101,7 +102,7 @@ impl<'a> Exchange<'a> {
         );
 
         let (tables, first_payload) = match verb {
-            Verb::Route => ([self.results[3], self.results[5]], 1),
+            Verb::Route => ([self.results[3], self.results[5]], self.operands.len()),
             Verb::Dot => ([self.operands[0], self.operands[1]], 3),
             _ => (
                 [self.operands[0], self.operands[1]],

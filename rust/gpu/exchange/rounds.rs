@@ -2,32 +2,28 @@
 //!
 //! Rows pass through the staging area of the heap. A call that outgrows it is cut into rounds:
 //! dispatch by tokens, combine by columns, and the weight gradient by rows, so that no sum is
-//! split. The cut depends only on what the ranks agree on.
+//! split. A dispatch of which not even one token fits, as of an expert's weights, is cut by bytes too.
+//! The cut depends only on what the ranks agree on.
 
 use bytemuck::Zeroable;
 
 use crate::core::codec::Quant;
 use crate::core::codec::Wire;
-use crate::core::config::{MAX_ROWS, Overflow};
-use crate::core::tensor::{DType, Float};
+use crate::core::config::MAX_ROWS;
+use crate::core::tensor::Float;
 use crate::core::verb::Verb;
-use crate::gpu::abi::{
-    self, IdType, LANES, MAX_PAYLOADS, PER_LANE, PIECE_BYTES, Real, STEP, Window,
-};
+use crate::gpu::abi::{self, LANES, MAX_PAYLOADS, PER_LANE, PIECE_BYTES, Real, STEP, Window};
 use crate::gpu::driver::{Function, Grid, Stream};
 use crate::gpu::heap::STAGING_OFFSET;
-use crate::gpu::{DeviceArray, Exchange, GpuPe, GridChoice, Rounds};
+use crate::gpu::{DeviceArray, Exchange, GpuPe, Rounds};
 use crate::{Error, Result};
 
-/// Up to this many slots, one block routes them in one launch.
-const SMALL_ROUTE: usize = 2048;
-
 /// One launch of a kernel, and whether it starts a round.
-pub(super) struct Step<'a>(&'a Function, Grid, Args, bool);
+pub(super) struct Step<'a>(pub &'a Function, pub Grid, pub Args, pub bool);
 
 #[derive(Clone)]
-enum Args {
-    Route(abi::RouteArgs),
+pub(super) enum Args {
+    Route(Box<abi::RouteArgs>),
     Dispatch(Box<abi::DispatchArgs>),
     Fetch(abi::FetchArgs),
 }
@@ -42,7 +38,7 @@ impl Step<'_> {
         // SAFETY: the caller's promise; the planner pairs each kernel with its kind of arguments.
         unsafe {
             match args {
-                Args::Route(args) => kernel.launch(stream, grid, &abi::RouteArgs { call, ..args }),
+                Args::Route(args) => kernel.launch(stream, grid, &abi::RouteArgs { call, ..*args }),
                 Args::Dispatch(args) => {
                     kernel.launch(stream, grid, &abi::DispatchArgs { call, ..*args })
                 }
@@ -60,93 +56,13 @@ pub(super) struct Planner<'a> {
 }
 
 impl<'a> Planner<'a> {
-    pub fn route(&self) -> Result<Vec<Step<'a>>> {
-        let (operands, results, terms) = (self.call.operands, self.call.results, self.call.terms);
-        let (config, grid) = (terms.config, self.call.grid);
-        let local = config.num_local_buckets();
-        let buckets = local * config.num_ranks;
-        let words = buckets * (self.routing.max_tokens as usize).div_ceil(64);
-        let sizes = [
-            4 * buckets,
-            4 * config.capacity,
-            8 * words,
-            4 * words,
-            4 * buckets,
-            4 * local,
-            4 * local,
-        ];
-        let mut end = 0;
-        let tables = sizes.map(|size| reserve(&mut end, size));
-        self.num_fitting(0, end)?;
-        let args = abi::RouteArgs {
-            call: Zeroable::zeroed(),
-            routing: self.routing,
-            ids: operands[0].address,
-            group_sizes: results[0].address,
-            num_rows: results[1].address,
-            demand: results[2].address,
-            expert: results[4].address,
-            tables,
-            id_type: match operands[0].shape.dtype {
-                DType::U32 => IdType::U32,
-                DType::I64 => IdType::I64,
-                DType::U64 => IdType::U64,
-                _ if terms.skips_bad_ids => IdType::I32InRange,
-                _ => IdType::I32,
-            } as u32,
-            num_experts: config.num_experts as u32,
-            experts_per_bucket: (config.num_experts / buckets) as u32,
-            buckets_per_rank: local as u32,
-            alignment: config.alignment as u32,
-            may_drop: (config.on_overflow == Overflow::Drop).into(),
-            first_step: 0,
-            last_step: abi::ROUTE_STEPS - 1,
-        };
-
-        let (kernel, slots) = (&self.pe.kernels().route, self.num_slots());
-        let is_small = slots <= SMALL_ROUTE && words.max(config.capacity) <= 8 * SMALL_ROUTE;
-        if is_small && grid.num_blocks.is_none() {
-            let num_waves = slots
-                .max(config.capacity / 8)
-                .div_ceil(LANES)
-                .clamp(1, abi::MAX_WAVES);
-            let one_block = GridChoice {
-                num_blocks: Some(1),
-                num_waves: grid.num_waves.or(Some(num_waves)),
-            };
-            let grid = self.pe.kernels().grid(one_block, 1);
-            return Ok(vec![Step(kernel, grid, Args::Route(args), true)]);
-        }
-        let threads = [
-            words,
-            slots,
-            buckets,
-            config.num_ranks * LANES,
-            slots,
-            config.capacity,
-        ];
-        let steps = (0..).zip(threads).map(|(step, num_threads)| {
-            let args = abi::RouteArgs {
-                first_step: step,
-                last_step: step,
-                ..args
-            };
-            Step(
-                kernel,
-                self.grid(num_threads.div_ceil(LANES)),
-                Args::Route(args),
-                step == 0,
-            )
-        });
-        Ok(steps.collect())
-    }
-
     pub fn dispatch(&self) -> Result<Vec<Step<'a>>> {
         let (terms, results) = (self.call.terms, self.call.results);
         let config = terms.config;
         let kernels = self.pe.kernels();
         let max_tokens = self.routing.max_tokens as usize;
         let scales = usize::from(config.weighted) * aligned(8 * config.capacity);
+        let is_converted = config.weighted || config.wire.is_some();
         let (mut steps, mut paddings) = (Vec::new(), (0..).map(|part| terms.padding_of(part)));
         for (inputs, outputs) in self
             .payloads
@@ -159,30 +75,55 @@ impl<'a> Planner<'a> {
                 num_payloads: inputs.len() as u64,
                 ..Zeroable::zeroed()
             };
-            let (mut token_bytes, mut num_pieces) = (0, 0);
+            let mut num_pieces = 0;
             for ((payload, input), output) in args.payloads.iter_mut().zip(inputs).zip(outputs) {
-                let is_converted = config.weighted || config.wire.is_some();
                 let float = input.shape.dtype.float().filter(|_| is_converted);
                 *payload = describe(input, output, float, config.wire, input.shape.row_len())?;
                 payload.padding = paddings.next().unwrap_or(0).into();
                 payload.poison |= payload.padding;
-                token_bytes += config.num_ranks * payload.staged_row_bytes as usize;
                 num_pieces = num_pieces.max(match float {
                     Some(_) => input.shape.row_len().div_ceil(STEP),
                     None => input.shape.row_bytes()?.div_ceil(PIECE_BYTES),
                 });
             }
-            for tokens in windows(max_tokens, self.num_fitting(scales, token_bytes)?) {
+            let token_bytes = |payloads: &[abi::Payload]| {
+                let staged = payloads.iter().map(|it| it.staged_row_bytes as usize);
+                config.num_ranks * staged.sum::<usize>()
+            };
+            let widest = args
+                .payloads
+                .iter()
+                .map(|it| it.row_bytes)
+                .max()
+                .unwrap_or(0) as usize;
+            let mut num_bytes = widest;
+            if !is_converted && self.num_fitting(0, token_bytes(&args.payloads)).is_err() {
+                num_bytes = aligned(1)
+                    * self.num_fitting(0, aligned(1) * config.num_ranks * inputs.len())?;
+                for payload in &mut args.payloads {
+                    payload.staged_row_bytes = payload.staged_row_bytes.min(num_bytes as u64);
+                }
+            }
+            for tokens in windows(
+                max_tokens,
+                self.num_fitting(scales, token_bytes(&args.payloads))?,
+            ) {
                 let (num_tokens, mut end) = ((tokens.end - tokens.begin) as usize, scales);
                 for payload in &mut args.payloads {
                     let size = config.num_ranks * num_tokens * payload.staged_row_bytes as usize;
                     payload.staged_offset = reserve(&mut end, size);
                 }
-                let args = Args::Dispatch(Box::new(abi::DispatchArgs { tokens, ..args }));
-                let sending = self.checking_grid(num_tokens * num_pieces);
-                steps.push(Step(&kernels.dispatch_send, sending, args.clone(), true));
-                let receiving = self.grid(config.capacity * num_pieces);
-                steps.push(Step(&kernels.dispatch_receive, receiving, args, false));
+                for bytes in windows(widest, num_bytes) {
+                    let args = Args::Dispatch(Box::new(abi::DispatchArgs {
+                        tokens,
+                        bytes,
+                        ..args
+                    }));
+                    let sending = self.checking_grid(num_tokens * num_pieces);
+                    steps.push(Step(&kernels.dispatch_send, sending, args.clone(), true));
+                    let receiving = self.grid(config.capacity * num_pieces);
+                    steps.push(Step(&kernels.dispatch_receive, receiving, args, false));
+                }
             }
         }
         Ok(steps)
@@ -258,7 +199,7 @@ impl<'a> Planner<'a> {
         Ok(steps)
     }
 
-    fn num_slots(&self) -> usize {
+    pub fn num_slots(&self) -> usize {
         self.routing.num_tokens as usize * self.routing.top_k as usize
     }
 
@@ -269,7 +210,7 @@ impl<'a> Planner<'a> {
         }
     }
 
-    fn grid(&self, num_items: usize) -> Grid {
+    pub fn grid(&self, num_items: usize) -> Grid {
         self.pe.kernels().grid(self.call.grid, num_items)
     }
 
@@ -279,7 +220,7 @@ impl<'a> Planner<'a> {
     }
 
     /// How many things of `each` bytes fit in the staging area after `fixed` bytes: at least one.
-    fn num_fitting(&self, fixed: usize, each: usize) -> Result<usize> {
+    pub fn num_fitting(&self, fixed: usize, each: usize) -> Result<usize> {
         let room = self.pe.heap().staging().len();
         if fixed + each <= room {
             return Ok((room - fixed).checked_div(each).unwrap_or(MAX_ROWS));
@@ -331,7 +272,7 @@ fn aligned(num_bytes: usize) -> usize {
 }
 
 /// Takes `num_bytes` at `end` of the staging area, and returns their offset.
-fn reserve(end: &mut usize, num_bytes: usize) -> u64 {
+pub(super) fn reserve(end: &mut usize, num_bytes: usize) -> u64 {
     std::mem::replace(end, *end + aligned(num_bytes)) as u64
 }
 

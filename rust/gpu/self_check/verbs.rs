@@ -8,7 +8,7 @@ use super::Depth;
 use super::trial::{Bench, SMALL_GRID};
 use crate::Result;
 use crate::core::codec::{Quant, Wire};
-use crate::core::config::{Config, Layout, Overflow};
+use crate::core::config::{Config, Layout, Overflow, Planning};
 use crate::core::tensor::{DType, Float};
 use crate::core::verb::{Terms, Verb};
 use crate::cpu::reference::{self, Array, PerRank, random_ids, routed};
@@ -40,6 +40,10 @@ pub(super) fn check(bench: &Bench<'_>, depth: Depth) -> Result<()> {
         on_overflow: Overflow::Drop,
         weighted: false,
         wire: None,
+        planning: Planning {
+            reports: true,
+            ..Planning::PLAIN
+        },
     };
     let roll_call = bench.trial();
     let everyone = (bench.pe.num_pes(), 1);

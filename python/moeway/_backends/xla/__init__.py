@@ -25,15 +25,19 @@ def exchange(
     """Computes any of the primitives. `for_platform` fixes the two options."""
 
     def on_device(verb: Verb, device: Device, operands: Arrays, results: Types) -> Arrays:
-        if verb == "route":
-            return plan.route(config, device, operands[0], report)
+        if verb in ("route", "verify"):
+            return (plan.route if verb == "route" else plan.verify)(
+                config, device, operands, report
+            )
         source, slots, *arrays = operands
         transport = Transport(config, ragged, device.place[0], source, slots)
         compute = {"dispatch": rows.dispatch, "combine": rows.combine, "dot": rows.dot}[verb]
+        if config.carries_experts and ragged:
+            return rows.in_strips(compute, transport, arrays, results)
         return compute(transport, arrays, results)
 
     # XLA can neither partition a ragged exchange nor a callback, so every axis is made manual.
-    return per_device(on_device)(verb, config, operands, results)
+    return per_device(on_device, verifies=True)(verb, config, operands, results)
 
 
 def for_platform(platform: str | None, can_call_back: bool) -> functools.partial[Arrays]:

@@ -1,4 +1,4 @@
-"""How a bad id or an overflow that XLA's operations have found becomes an error.
+"""How a fault that XLA's operations have found becomes an error.
 
 StableHLO has no operation that fails, so each platform needs a way of its own. Whichever it is,
 the tables of a failed `route` are also marked, and the other verbs then give NaN.
@@ -18,7 +18,8 @@ from moeway._backends.device import Device
 Report = Callable[[Device, jax.Array], jax.Array]
 
 #: The causes, in rising priority. `rust/core/fault.rs` reads them.
-NO_FAULT, OVERFLOW, BAD_ID = range(3)
+NO_FAULT, OVERFLOW, BAD_ID, UNPLACED, BAD_PRIORITY = range(5)
+UNLIKE_PLACEMENT, BAD_PLACEMENT, FOREIGN_ROUTING = range(5, 8)
 #: What fills `source` and `slots` after a failed `route`.
 FAILED = -2
 
@@ -36,6 +37,16 @@ def record(
     high = value >> 32 if value.dtype.itemsize == 8 else 0
     words = cause, device_idx, token, slot, value, high
     return jnp.stack([jnp.asarray(word).astype(jnp.int32) for word in words])
+
+
+def first_entry(
+    causes: jax.Array, device_idx: ArrayLike, values: jax.Array, width: int
+) -> jax.Array:
+    """The record of the first entry that has a cause, in a flattened table of `width` columns."""
+    if causes.size == 0:
+        return record(NO_FAULT, device_idx, jnp.int32(0))
+    idx = jnp.argmax(causes != NO_FAULT)
+    return record(causes[idx], device_idx, values[idx], *divmod(idx, width))
 
 
 def first(records: jax.Array) -> jax.Array:

@@ -9,6 +9,22 @@ def starts(sizes: jax.Array, axis: int = 0) -> jax.Array:
     return jnp.cumsum(sizes, axis, dtype=jnp.int32) - sizes
 
 
+def in_order(sizes: jax.Array, budget: jax.Array | int) -> jax.Array:
+    """Gives each size along the last axis what it asks for in turn, until the budget is spent."""
+    return jnp.clip(budget - starts(sizes, sizes.ndim - 1), 0, sizes)
+
+
+def evenly(sizes: jax.Array, budget: jax.Array | int) -> jax.Array:
+    """Cuts the largest sizes along the last axis to one level, the highest that fits. What is then
+    left of the budget goes to the first that were cut, one each."""
+    # If the sizes before this one stay whole, the others share the rest. The best such share wins.
+    num_sharing = jnp.arange(sizes.shape[-1], 0, -1, dtype=jnp.int32)
+    shares = (budget - starts(jnp.sort(sizes), sizes.ndim - 1)) // num_sharing
+    level = jnp.minimum(sizes, shares.max(-1, keepdims=True))
+    left = budget - level.sum(-1, keepdims=True, dtype=jnp.int32)
+    return level + in_order((sizes > level).astype(jnp.int32), left)
+
+
 def number(group: jax.Array, item: jax.Array, num_groups: int) -> tuple[jax.Array, jax.Array]:
     """Numbers the distinct items of each group in ascending order.
 

@@ -15,6 +15,8 @@ from moeway._config import FLOATS, accumulator
 
 #: Up to this many terms of a sum are fused into one pass over its result.
 _UNROLL = 16
+#: The most bytes of experts that are packed for one exchange.
+_STRIP_BYTES = 1 << 27
 
 
 def dispatch(transport: Transport, operands: Arrays, results: Types) -> Arrays:
@@ -88,6 +90,37 @@ def dot(transport: Transport, operands: Arrays, results: Types) -> Arrays:
     products = (tokens * rows.reshape(tokens.shape).astype(result.dtype)).sum(1)
     products, row_idx = transport.bring_back(products)
     return [jnp.where(transport.slots[..., 1] >= 0, take(products, row_idx), blank)]
+
+
+def in_strips(
+    compute: Callable[[Transport, Arrays, Types], Arrays],
+    transport: Transport,
+    operands: Arrays,
+    results: Types,
+) -> Arrays:
+    """Applies a linear verb to the parameters of experts, a strip of columns at a time.
+
+    An expert that is much in demand is packed once for every rank, so whole experts would need
+    buffers many times the size of the result.
+    """
+
+    def one(x: jax.Array, result: jax.ShapeDtypeStruct) -> jax.Array:
+        width = math.prod(x.shape[1:])
+        strip = max(_STRIP_BYTES // (transport.most_rows_of_tokens * x.dtype.itemsize), 1)
+        if width <= strip:
+            return compute(transport, [x], [result])[0]
+        x, kind = x.reshape(len(x), width), jax.ShapeDtypeStruct((result.shape[0], strip), x.dtype)
+
+        def move(idx: jax.Array | int, out: jax.Array) -> jax.Array:
+            # The last strip is moved back to fit, and overlaps the one before.
+            start = jnp.minimum(idx * strip, width - strip)
+            (got,) = compute(transport, [jax.lax.dynamic_slice_in_dim(x, start, strip, 1)], [kind])
+            return jax.lax.dynamic_update_slice_in_dim(out, got, start, 1)
+
+        out = jnp.zeros_like(x, shape=(result.shape[0], width))
+        return jax.lax.fori_loop(0, -(-width // strip), move, out).reshape(result.shape)
+
+    return [one(x, result) for x, result in zip(operands, results, strict=True)]
 
 
 def _blank(transport: Transport, result: jax.ShapeDtypeStruct) -> jax.Array:

@@ -41,6 +41,15 @@ class Transport:
         per_token = min(self.slots.shape[1], self.config.num_local_buckets)
         return min(self.config.capacity, self.num_tokens * per_token)
 
+    @property
+    def most_rows_of_tokens(self) -> int:
+        """The most rows that this rank's tokens can have on all ranks."""
+        num_tokens, top_k, _ = self.slots.shape
+        if self.config.carries_experts:
+            # Each expert is at home, and is lent whole at most once. A loan splits at most one.
+            return min(num_tokens * top_k, 2 * num_tokens + self.config.num_ranks - 1)
+        return num_tokens * top_k
+
     def gather(self, tokens: Any) -> Any:
         """The tokens of all ranks, in the order that `source` counts them in."""
         return jax.lax.all_gather(tokens, self.config.axis_names, tiled=True)
@@ -63,7 +72,7 @@ class Transport:
             tokens,
             outgoing=(self._destinations(), token),
             incoming=(self._senders(), self.source),
-            most_sent=num_tokens * min(top_k, num_ranks),
+            most_sent=min(self.most_rows_of_tokens, num_tokens * num_ranks),
             most_received=min(self.config.capacity, num_ranks * num_tokens),
         )
 
@@ -79,7 +88,7 @@ class Transport:
             outgoing=(self._senders(), jnp.arange(capacity, dtype=jnp.int32)),
             incoming=(self._destinations(), self.slots[..., 1].ravel()),
             most_sent=capacity,
-            most_received=min(num_tokens * top_k, self.config.num_ranks * self.lane),
+            most_received=min(self.most_rows_of_tokens, self.config.num_ranks * self.lane),
         )
         return arrived, idx.reshape(num_tokens, top_k)
 

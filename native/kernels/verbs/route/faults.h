@@ -1,0 +1,54 @@
+// What can be wrong with a route's operands. Any thread reports it, and the last block explains.
+#pragma once
+
+#include "tables.h"
+
+namespace moeway::route {
+
+constexpr i32 kNanPriority = -__INT_MAX__ - 1;
+
+// In rising order of precedence.
+enum class Cause : u32 { UnlikePlacement = 1, BadPriority, BadId, BadPlacement };
+
+constexpr u32 kIndexBits = 56;
+
+// The first index of the gravest cause makes the largest code.
+MOEWAY_DEVICE void report(const Router& router, Cause cause, u64 index) {
+  router.team.report(((u64(cause) + 1) << kIndexBits) - 1 - index);
+}
+
+// The fault that was reported, if any. Only the last block of a step may ask.
+MOEWAY_DEVICE Fault reported_fault(const Router& router) {
+  const RouteArgs& args = router.args;
+  const u64 code = router.team.reported();
+  if (code == 0) return {};
+  const Cause cause = Cause(code >> kIndexBits);
+  const u32 index = ~code;
+  const bool is_slot = cause == Cause::BadId || cause == Cause::BadPriority;
+  const u32 width = is_slot ? args.routing.top_k : args.buckets_per_rank;
+  Fault fault = router.team.own_fault(FaultKind::BadPriority, 0, args.num_experts,
+                                      u64(index / width) << 32 | index % width);
+  if (cause == Cause::BadId) {
+    fault.value = router.id_of(index);
+    fault.kind = fault.value < args.num_experts ? FaultKind::Unplaced : FaultKind::BadId;
+  } else if (cause == Cause::BadPlacement) {
+    fault.kind = FaultKind::BadPlacement;
+    fault.value = args.placement[index];
+  } else if (cause == Cause::UnlikePlacement) {
+    fault.kind = FaultKind::UnlikePlacement;
+    fault.rank = u8(~code >> 32);
+    fault.value = router.of(fault.rank).placement()[index];
+    fault.expected = router.of(0).placement()[index];
+  }
+  return fault;
+}
+
+// The same once the buffers are laid out, when an overflow shows too.
+MOEWAY_DEVICE Fault final_fault(const Router& router) {
+  const RouteArgs& args = router.args;
+  if (router.team.reported()) return reported_fault(router);
+  if (args.on_overflow != Overflow::Error || u32(*args.demand) <= args.routing.capacity) return {};
+  return router.team.own_fault(FaultKind::Overflow, *args.demand, args.routing.capacity, 0);
+}
+
+}  // namespace moeway::route

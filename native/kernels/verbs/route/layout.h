@@ -1,0 +1,122 @@
+// Lays out every rank's buffer, and finds this rank's share of each bucket, as in
+// rust/core/plan/agreement.rs.
+#pragma once
+
+#include "tables.h"
+
+namespace moeway::route {
+
+// Cuts sizes to a level. The first `extra` of those that are cut keep one more.
+struct Cut {
+  u32 level = kNone;
+  u32 extra = 0;
+
+  // The highest that fits `budget`, which the sizes exceed. `sum_under(level)` adds them up, each
+  // held to that level.
+  template <class SumUnder>
+  MOEWAY_DEVICE static Cut to_fit(u32 budget, SumUnder sum_under) {
+    Cut cut = {0, budget};
+    for (u32 bit = 1u << (31 - __builtin_clz(budget | 1)); bit != 0; bit /= 2) {
+      const u64 sum = sum_under(cut.level | bit);
+      if (sum <= budget) cut = {cut.level | bit, u32(budget - sum)};
+    }
+    return cut;
+  }
+
+  MOEWAY_DEVICE u32 apply(u32 size, u32 num_cut_before) const {
+    return size > level ? level + (num_cut_before < extra) : size;
+  }
+};
+
+MOEWAY_DEVICE bool trims(const RouteArgs& args) {
+  return args.on_overflow == Overflow::Trim ||
+         (args.on_overflow == Overflow::Error && args.flags_faults);
+}
+
+// Those of a rank's `count` entries, which start at `position` of the queue, that lie before `bound`.
+MOEWAY_DEVICE u32 num_before(u32 bound, u32 position, u32 count) {
+  return min<u32>(saturating_sub(bound, position), count);
+}
+
+// Calls `visit(sender, entries)` with the number of each rank's entries in a bucket's stretch.
+template <class Visit>
+MOEWAY_DEVICE void for_each_sender(const Router& router, const Bucket& bucket, Visit visit) {
+  for (u32 sender = 0, position = 0; sender < router.team.num_ranks(); ++sender) {
+    const u32 count = router.of(sender).counts()[bucket.queue];
+    visit(sender, num_before(bucket.end, position, count) - num_before(bucket.begin, position, count));
+    position += count;
+  }
+}
+
+// This rank's share of a bucket that has `num_rows` from `first_row` on.
+MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 first_row, u32 num_rows) {
+  if (bucket.queue == kNone) return {};
+  const u32 position = router.own().queues()[bucket.queue].before;
+  const u32 count = router.own().counts()[bucket.queue];
+  const u32 offset = min<u32>(saturating_sub(position, bucket.begin), num_rows);
+  Share share = {num_before(bucket.begin, position, count), num_before(bucket.end, position, count),
+                 0, first_row + offset};
+  share.num_kept = min(share.end - share.begin, num_rows - offset);
+  if (!trims(router.args) || num_rows == bucket.end - bucket.begin || share.begin == share.end)
+    return share;
+
+  const Cut cut = Cut::to_fit(num_rows, [&](u32 level) {
+    u32 sum = 0;
+    for_each_sender(router, bucket, [&](u32, u32 entries) { sum += min(entries, level); });
+    return sum;
+  });
+  u32 num_cut = 0;
+  share.first_row = first_row;
+  for_each_sender(router, bucket, [&](u32 sender, u32 entries) {
+    const u32 num_kept = cut.apply(entries, num_cut);
+    num_cut += entries > cut.level;
+    if (sender < router.team.rank()) share.first_row += num_kept;
+    if (sender == router.team.rank()) share.num_kept = num_kept;
+  });
+  return share;
+}
+
+// One wave lays out the buffer of `rank`, with a lane for each of 64 buckets at a time.
+MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
+  const RouteArgs& args = router.args;
+  const Tables own = router.own();
+  const u32 first_bucket = rank * args.buckets_per_rank;
+  const u32 budget = args.routing.capacity / args.alignment;
+  const auto sum_under = [&](u32 level) {
+    u32 sum = 0;
+    for (u32 local = lane_idx(); local < args.buckets_per_rank; local += kLanes) {
+      sum += min(router.num_blocks(own.buckets()[first_bucket + local]), level);
+    }
+    return wave_sum(sum);
+  };
+  const u64 demand = sum_under(kNone);
+  const Cut cut = trims(args) && demand > budget ? Cut::to_fit(budget, sum_under) : Cut{};
+
+  for (u32 first = 0, used = 0, num_cut = 0; first < args.buckets_per_rank; first += kLanes) {
+    const u32 local = first + lane_idx(), idx = first_bucket + local;
+    const bool exists = local < args.buckets_per_rank;
+    const Bucket bucket = exists ? own.buckets()[idx] : Bucket{};
+    const u64 are_cut = ballot(router.num_blocks(bucket) > cut.level);
+    const u32 num_blocks = cut.apply(router.num_blocks(bucket), num_cut + num_lanes_before(are_cut));
+    const u32 end_block = used + running_sum(num_blocks);
+    used = from_lane(end_block, kLanes - 1);
+    num_cut += __builtin_popcountll(are_cut);
+    if (!exists) continue;
+
+    const u32 start = min(end_block - num_blocks, budget) * args.alignment;
+    const u32 size = min(end_block, budget) * args.alignment - start;
+    const u32 num_rows = min(bucket.end - bucket.begin, size);
+    own.shares()[idx] = share_of(router, bucket, start, num_rows);
+    if (args.layout) args.layout[idx] = bucket.queue;
+    if (rank != router.team.rank()) continue;
+    own.starts()[local] = start;
+    own.ends()[local] = start + num_rows;
+    args.group_sizes[local] = size;
+  }
+  if (rank == router.team.rank() && lane_idx() == 0) {
+    *args.demand = min<u64>(demand * args.alignment, __INT_MAX__);
+    *args.num_rows = min<u64>(demand, budget) * args.alignment;
+  }
+}
+
+}  // namespace moeway::route

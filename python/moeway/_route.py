@@ -1,0 +1,159 @@
+"""`route`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from moeway import _capacity, _checks, _native, _primitives
+from moeway._config import NAN_PRIORITY, Backend, Config, Layout, OnError, OnOverflow
+from moeway._jax.compat import unify, usual_promotion
+from moeway._routing import Routing, made_here
+
+#: What `moe` passes for `on_overflow="repeat"`. The routing's buffer then spans all the rounds.
+IN_ROUNDS: Any = object()
+
+
+def route(
+    expert_ids: jax.Array,
+    *,
+    num_experts: int,
+    axis_name: str | tuple[str, ...],
+    capacity: int | None = None,
+    capacity_factor: float | None = None,
+    spares: int = 0,
+    placement: jax.typing.ArrayLike | None = None,
+    alignment: int = 1,
+    layout: Layout = "expert",
+    on_overflow: OnOverflow = "error",
+    priority: jax.Array | None = None,
+    on_error: OnError = "raise",
+    backend: Backend = "auto",
+) -> Routing:
+    """Agrees, between the ranks of `axis_name`, where every row goes. It moves no token data.
+
+    Call it inside `jax.shard_map`. Like the other verbs it is a collective: every device must
+    make the same calls, so a `cond` around it needs a predicate that all devices share.
+
+        routing = moeway.route(expert_ids, num_experts=64, axis_name="ep", spares=8)
+
+    A rank's buffer holds one group of rows after another. Without `spares` or `placement`, its
+    groups are its own experts.
+
+    Args:
+        expert_ids: `[tokens, top_k]` integers. Expert `e` belongs to rank `e // local_experts`.
+            A negative id means no expert, and an id repeated in one token shares one row.
+        num_experts: The experts of all ranks. The number of ranks must divide it, unless there
+            are spares or a placement; `local_experts` is then rounded up.
+        axis_name: The mesh axis, or axes, that the experts are spread over.
+        capacity: The rows of each rank's receive buffer. `None` is a size that no ids can
+            overflow: `tokens * top_k` with a spare for each local expert, else the worst case.
+        capacity_factor: Sets the capacity to this many times `tokens * top_k`, rounded up, plus
+            room for alignment.
+        spares: Further groups on each rank. A rank that would overflow hands rows to the spare
+            groups of ranks with room, and `fetch_experts` brings them the parameters.
+        placement: `[ranks, groups]` integers, the same on every rank: the expert of each group,
+            or -1. The replicas of an expert share its rows evenly. It may be traced.
+        alignment: Each group's rows are padded to a multiple of this.
+        layout: `"expert"` gives a row per token and expert, ordered by group, source rank and
+            token. `"rank"` gives a row per token and destination rank.
+        on_overflow: `"error"` raises when a rank needs more than `capacity` rows. `"trim"` cuts
+            the fullest groups, and within a group the ranks that send most. `"drop"` keeps the
+            first rows in the order above, so the last groups lose all of theirs.
+        priority: `[tokens, top_k]` numbers. Of the rows that one rank sends to one group,
+            `"trim"` cuts those of lowest priority. `None` cuts the latest tokens.
+        on_error: `"flag"` raises nothing when the program runs. A bad id counts as no expert, an
+            overflow is trimmed, and `Routing.ok` is false.
+        backend: `"native"` is moeway's own kernels, which `"auto"` picks wherever they can serve.
+            Elsewhere it picks `"xla"`, which gives the same results from XLA's collectives.
+
+    Raises:
+        jax.errors.JaxRuntimeError: When the program runs, for an overflow, an id of `num_experts`
+            or more, an id that is not placed, a bad placement or a NaN priority.
+    """
+    ids = _check_ids(expert_ids)
+    in_rounds = on_overflow is IN_ROUNDS
+    on_overflow = "error" if in_rounds else on_overflow
+    if isinstance(on_overflow, str) and on_overflow == "repeat":  # type: ignore[comparison-overlap]
+        raise ValueError('on_overflow="repeat" runs the experts again, so only moeway.moe takes it')
+    _checks.option("layout", layout, Layout)
+    _checks.option("on_overflow", on_overflow, OnOverflow)
+    _checks.option("on_error", on_error, OnError)
+    _checks.option("backend", backend, Backend)
+    axis_names, num_ranks = _checks.mesh_axes(axis_name)
+    _checks.integer("ranks * tokens * top_k", num_ranks * ids.size, 0, _native.MAX_ROWS)
+    alignment = _checks.integer("alignment", alignment, 1, _native.MAX_ROWS)
+    if layout == "rank" and alignment != 1:
+        raise ValueError(f'alignment must be 1 with layout="rank", not {alignment}')
+    spares = _checks.spares(spares, placement, num_ranks)
+    is_balanced = spares > 0 or placement is not None
+    if layout == "rank" and is_balanced:
+        raise ValueError('layout="rank" has no groups, so it takes neither spares nor a placement')
+    num_experts = _checks.num_experts(num_experts, 1 if is_balanced else num_ranks)
+
+    operands = [ids]
+    if placement is not None:
+        operands.append(_checks.placement(placement, num_ranks, num_experts))
+    if priority is not None:
+        if in_rounds or (on_overflow != "trim" and (on_overflow, on_error) != ("error", "flag")):
+            raise ValueError('priority orders the rows that are trimmed; pass on_overflow="trim"')
+        operands.append(_priority_keys(_checks.per_slot("priority", priority, ids.shape)))
+
+    config = Config(
+        *(axis_names, num_ranks, num_experts, 0, alignment, layout, on_overflow, backend),
+        num_spares=spares,
+        num_placed=0 if placement is None else operands[1].shape[1],
+        prioritised=priority is not None,
+        on_error=on_error,
+    )
+    choose = _capacity.choose_rounds if in_rounds else _capacity.choose
+    config = choose(config, (ids.shape[0], ids.shape[1]), capacity, capacity_factor)
+    results = _primitives.route_p.bind(*unify(operands, axis_names), config=config)
+    return made_here(_routing_of(config, *results))
+
+
+def _routing_of(config: Config, *results: jax.Array) -> Routing:
+    group_sizes, num_rows, demand, source, expert, slots = results[:6]
+    group_experts, expert_demand, ok, maker, loans, peak = results[6:]
+    has_groups = config.layout == "expert"
+    return Routing(
+        group_sizes=group_sizes if has_groups else None,
+        num_rows=num_rows,
+        demand=demand,
+        kept=slots[..., 1] >= 0,
+        source=source,
+        expert=expert if has_groups else None,
+        _slots=slots,
+        _config=config,
+        group_experts=group_experts if has_groups else None,
+        expert_demand=expert_demand if has_groups else None,
+        ok=ok,
+        _maker=maker,
+        _loans=loans if config.num_spares else None,
+        _peak=peak if config.num_rounds > 1 else None,
+    )
+
+
+def _check_ids(expert_ids: Any) -> jax.Array:
+    ids = _checks.array("expert_ids", expert_ids)
+    if not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise TypeError(f"expert_ids must be integers, not {ids.dtype}")
+    if ids.ndim != 2:
+        raise ValueError(f"expert_ids must have shape [tokens, top_k], not {ids.shape}")
+    _checks.integer("the number of tokens", ids.shape[0], 0, _native.MAX_ROWS)
+    _checks.integer("top_k", ids.shape[1], 0, _native.MAX_TOP_K)
+    return ids.astype(jnp.int32) if ids.dtype.itemsize < 4 else ids
+
+
+@usual_promotion()
+def _priority_keys(priority: jax.Array) -> jax.Array:
+    """int32 numbers in the order of the priorities, which is all that a back end sees of them."""
+    (priority,) = unify([jax.lax.stop_gradient(priority)], ())
+    if priority.dtype.itemsize < 4 or priority.dtype == np.float32:
+        bits = jax.lax.bitcast_convert_type(priority.astype(jnp.float32), jnp.int32)
+        size = bits & 0x7FFF_FFFF
+        return jnp.where(size > 0x7F80_0000, NAN_PRIORITY, jnp.where(bits < 0, -size, size))
+    places = jnp.argsort(jnp.argsort(priority.ravel(), descending=True, stable=True))
+    keys = -places.astype(jnp.int32).reshape(priority.shape)
+    return jnp.where(jnp.isnan(priority), NAN_PRIORITY, keys)
