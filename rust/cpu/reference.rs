@@ -89,14 +89,33 @@ impl Array {
     }
 }
 
-/// Ids with repeats, and with some that name no expert: the operands of a route.
+/// The operands of a route: ids with repeats and with some that name no expert, and the placement
+/// and priorities that the config asks for. Where the config balances, low ids are more common.
 pub fn random_ids(rng: &mut Rng, config: &Config, num_tokens: usize, top_k: usize) -> PerRank {
-    let mut ids = || {
-        let ids = (0..num_tokens * top_k).map(|_| rng.i32(-1..config.num_experts as i32));
-        let ids = Vec::from_iter(ids);
-        vec![Array::of(DType::I32, &[num_tokens, top_k], &ids)]
+    let (planning, mut num_experts) = (config.planning, config.num_experts as i32);
+    let table_len = (config.num_ranks * planning.num_placed) as i32;
+    let entry = |idx| if idx < num_experts { idx } else { rng.i32(-1..num_experts) };
+    let mut table = Vec::from_iter((0..table_len).map(entry));
+    rng.shuffle(&mut table);
+    if table_len > 0 {
+        num_experts = num_experts.min(table_len);
+    }
+    let is_skewed = planning.num_spares + planning.num_placed > 0;
+    let mut operands = || {
+        let mut per_slot = |draw: &dyn Fn(&mut Rng) -> i32| {
+            let values = Vec::from_iter((0..num_tokens * top_k).map(|_| draw(rng)));
+            Array::of(DType::I32, &[num_tokens, top_k], &values)
+        };
+        let mut own = vec![per_slot(&|rng| {
+            let end = if is_skewed { rng.i32(1..=num_experts) } else { num_experts };
+            rng.i32(-1..end)
+        })];
+        let dims = [config.num_ranks, planning.num_placed];
+        own.extend((table_len > 0).then(|| Array::of(DType::I32, &dims, &table)));
+        own.extend(planning.prioritised.then(|| per_slot(&|rng| rng.i32(-3..4) << rng.u32(0..30))));
+        own
     };
-    (0..config.num_ranks).map(|_| ids()).collect()
+    (0..config.num_ranks).map(|_| operands()).collect()
 }
 
 /// Each rank's `source` and `slots` from the results of a route, and then what `rest` gives for it.

@@ -3,6 +3,7 @@
 The fixtures are never regenerated: users' saved programs cannot be either. Each holds `everything`
 for two ranks, as release 0.1.0 exported it from one process, from two, with `backend="xla"`, for
 ROCm, and on the emulator. `python -m contract.test_export FILE`, run in tests/, writes another.
+`takes_routing` is `moeway.dispatch` alone, for the same routing.
 """
 
 import sys
@@ -41,7 +42,7 @@ def check(serialized, num_ranks, edit=lambda exported: exported):
     got = edit(jax.export.deserialize(bytearray(serialized))).call(*operands)
     routing, rows, out, to_rows, to_weights = harness.fetch(got)
     plan = reference.route(ids, num_ranks, num_experts=2 * num_ranks, **OPTIONS)
-    harness.assert_routing(routing, plan)
+    harness.assert_routing(routing, plan, reference.FIELDS[: 6 if routing.ok is None else None])
     harness.assert_sums(rows, reference.dispatch(x, plan, wire="fp8"))
     harness.assert_sums(out, reference.combine(rows, plan, weights))
     harness.assert_sums(to_rows, reference.dispatch(x, plan, weights))
@@ -67,6 +68,21 @@ def test_the_programs_that_release_0_1_0_exported_run_in_one_process():
 @pytest.mark.once
 def test_the_programs_that_release_0_1_0_exported_run_in_two_processes():
     launch.run(check_fixtures, "one_process", "two_processes", "xla")
+
+
+@pytest.mark.once
+def test_routings_pass_both_ways_between_this_release_and_programs_of_0_1_0():
+    def load(name):
+        return jax.export.deserialize(bytearray((FIXTURES / f"{name}.jax").read_bytes())).call
+
+    mesh, (x, ids, weights, _) = harness.mesh(ep=2), model.operands(1, 2)
+    want = reference.dispatch(x, reference.route(ids, 2, num_experts=4, **OPTIONS))
+    x, ids, weights = harness.put((x, ids, weights), mesh)
+    new = harness.Program(lambda ids: harness.route(ids, num_experts=4, **OPTIONS), mesh).jitted(ids)
+    old = load("one_process")(x, ids, weights)[0]
+    for dispatch in load("takes_routing"), harness.Program(moeway.dispatch, mesh).jitted:
+        for routing in old, new:
+            harness.assert_same_bits(np.asarray(dispatch(x, routing)), want)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,8 @@
 """Mistakes that shapes and options show at trace time, and the limits."""
 
+import re
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,7 @@ from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
 import moeway
+from moeway import _capacity
 
 pytestmark = pytest.mark.once
 
@@ -52,13 +56,19 @@ WRONG_TYPES = {
     "rows must be float16, .* not float8_e4m3fn": lambda: combine(ones(10, jnp.float8_e4m3fn)),
     "rows must be an array, not tuple": lambda: combine((ones(10), ones(10))),
     "weights must be real numbers": lambda: combine(ones(10), ones((3, 2), jnp.complex64)),
+    "capacity_factor must be a static number, not '1'": lambda: route(capacity_factor="1"),
+    "spares must be a static integer, not 1.5": lambda: route(spares=1.5),
+    "placement must be integers, not float32": lambda: route(placement=ones((4, 2))),
+    "priority must be real numbers": lambda: route(
+        on_overflow="trim", priority=ones((3, 2), jnp.complex64)
+    ),
 }
 WRONG_VALUES = {
     "expert_ids holds values that int32 cannot": lambda: moeway.route(
         np.int64([[2**32]]), num_experts=4, axis_name="ep"
     ),
     r"must have shape \[tokens, top_k\], not \(3,\)": lambda: route((3,)),
-    "4 ranks do not divide num_experts=6; pad it to 8 with unused": lambda: route(num_experts=6),
+    "4 ranks do not divide num_experts=6; pass spares or a placement.* pad it to 8": lambda: route(num_experts=6),
     "num_experts must be at least 1, not 0": lambda: route(num_experts=0),
     "capacity must be at least 0, not -1": lambda: route(capacity=-1),
     "alignment must be at least 1, not 0": lambda: route(alignment=0),
@@ -83,6 +93,29 @@ WRONG_VALUES = {
     'no weights with layout="rank"': lambda: moeway.combine(
         ones(12), route(layout="rank"), ones((3, 2))
     ),
+    "capacity_factor must be positive and finite, not 0": lambda: route(capacity_factor=0),
+    "capacity_factor must be positive and finite, not -1.5": lambda: route(capacity_factor=-1.5),
+    "capacity_factor must be positive and finite, not nan": lambda: route(capacity_factor=np.nan),
+    "pass capacity or capacity_factor, not both": lambda: route(capacity=4, capacity_factor=1),
+    "spares must be at least 0, not -1": lambda: route(spares=-1),
+    "pass spares or a placement, not both": lambda: route(spares=1, placement=[[0]] * 4),
+    "takes neither spares nor a placement": lambda: route(spares=1, layout="rank"),
+    r"placement has shape \(2, 4\), not \[4 ranks": lambda: route(placement=ones((2, 4), int)),
+    r"placement has shape \(4,\)": lambda: route(placement=[0, 1, 2, 3]),
+    r"placement has shape \(4, 0\)": lambda: route(placement=[[]] * 4),
+    "rows of placement differ in length": lambda: route(placement=[[0], [1], [2], [3, 4]]),
+    r"placement\[3, 0\] is 8, but it must be -1": lambda: route(placement=[[0], [1], [2], [8]]),
+    'priority orders .* pass on_overflow="trim"': lambda: route(priority=ones((3, 2))),
+    r"priority has shape \(3,\)": lambda: route(on_overflow="trim", priority=ones(3)),
+    "only moeway.moe takes it": lambda: route(on_overflow="repeat"),
+    "on_error must be one of .* not 'ignore'": lambda: route(on_error="ignore"),
+    r"params\[0\] has shape \(8,\), but the number of local experts is 2": lambda: (
+        moeway.fetch_experts([ones(8)], route(spares=1))
+    ),
+    "each rank holds its parameters already": lambda: moeway.fetch_experts(
+        ones(1), route(placement=[[0]] * 4)
+    ),
+    "fetch_experts needs groups": lambda: moeway.fetch_experts(ones(2), route(layout="rank")),
     "top_k is 257, over moeway's limit of 256": lambda: route((3, 257)),
     "num_experts is 65540, over moeway's limit of 65536": lambda: route(num_experts=65540),
     "capacity is 2147483648, over moeway's limit": lambda: route(capacity=2**31),
@@ -113,6 +146,36 @@ def test_the_limits_themselves_are_accepted_and_one_more_device_is_not():
         ValueError, match="devices in the mesh is 4097, over moeway's limit of 4096"
     ):
         trace(lambda: route(num_experts=4097), num_ranks=4097)
+
+
+@pytest.mark.parametrize(
+    ("options", "capacity"),
+    [
+        ({"capacity_factor": 1.1}, 55),
+        ({"capacity_factor": np.float32(1.1)}, 55),
+        ({"capacity_factor": 0.01}, 1),
+        ({"capacity_factor": 2, "alignment": 8}, 112),
+        ({"spares": 2}, 50),
+        ({"spares": 1}, 80),
+        ({"placement": [[0, 1, 2]] * 4}, 120),
+    ],
+)
+def test_the_capacity_follows_from_the_options(options, capacity):
+    assert trace(lambda: route((10, 5), **options)).capacity == capacity
+
+
+def test_a_default_buffer_over_a_gibibyte_warns_once():
+    def send(width, **options):
+        trace(lambda: moeway.dispatch(ones((1024, width)), route((1024, 2), **options)))
+
+    _capacity._warnings_given.cache_clear()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        send(2**15), send(2**20, spares=2), send(2**20, capacity=8192)
+        assert not seen
+        send(2**15 + 1), send(2**20)
+    (message,) = (str(warning.message) for warning in seen)
+    assert re.search(r"1\.0 GiB.*spares=2.*repeat.*capacity_factor.*placement.*trim", message)
 
 
 def test_the_verbs_need_a_shard_map():

@@ -29,13 +29,13 @@ fn zeros(routing: &PerRank, num_rows: usize, width: impl Fn(usize) -> usize) -> 
     })
 }
 
-fn assert_all_nan(results: &PerRank) {
+pub fn assert_all_nan(results: &PerRank) {
     let values = Vec::from_iter(results.iter().flatten().flat_map(Array::values::<f32>));
     assert!(!values.is_empty() && values.iter().all(|value| value.is_nan()));
 }
 
 /// Every PE raises `message`, once, and then works.
-fn assert_recovers(cluster: &Cluster, message: &str) {
+pub fn assert_recovers(cluster: &Cluster, message: &str) {
     let size = cluster.gpus.len();
     assert_eq!(cluster.settle(), vec![message; size]);
     cluster.check_all(
@@ -124,7 +124,7 @@ fn a_roll_call_gives_every_member_the_fault_of_any() {
     assert_recovers(
         &cluster,
         "moeway.route: rank 0 needs 4 rows, but the capacity is 1; raise it, or pass \
-         on_overflow=\"drop\"",
+         on_overflow=\"drop\" or \"trim\", or more spares",
     );
 }
 
@@ -148,7 +148,7 @@ fn an_overflow_in_one_group_reaches_the_other() {
     assert_recovers(
         &cluster,
         "moeway.route: rank 1 of expert group 1 needs 4 rows, but the capacity is 3; raise it, or \
-         pass on_overflow=\"drop\"",
+         pass on_overflow=\"drop\" or \"trim\", or more spares",
     );
 }
 

@@ -1,6 +1,7 @@
 //! The GPU host code and the kernels' source on the emulator, with no JAX in the process, so that
 //! the sanitizers can watch them. `make emulator` builds the library.
 
+mod balance;
 mod cluster;
 mod faults;
 mod library;

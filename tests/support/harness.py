@@ -140,10 +140,10 @@ def assert_sums(got, want, what="", *, wire=None):
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * largest, err_msg=what)
 
 
-def assert_routing(routing, plan):
+def assert_routing(routing, plan, fields=reference.FIELDS):
     """A fetched `Routing` is the reference's plan."""
     assert routing.capacity == plan.capacity
-    for field in reference.FIELDS:
+    for field in fields:
         got, want = getattr(routing, field), getattr(plan, field)
         np.testing.assert_array_equal(got, want, err_msg=field, strict=True)
 

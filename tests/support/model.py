@@ -21,6 +21,7 @@ def layer(x, ids, weights, experts, *, gate_first=False, axis_name="ep", **optio
     """One rank's part. `gate_first` applies the weights before the experts."""
     num_experts = len(experts) * jax.lax.axis_size(axis_name)
     routing = harness.route(ids, num_experts=num_experts, axis_name=axis_name, **options)
+    experts = moeway.fetch_experts(experts, routing)
     rows = moeway.dispatch(x, routing, weights if gate_first else None)
     rows = jnp.tanh(jnp.einsum("ri,rio->ro", rows, experts[routing.expert], precision="highest"))
     return moeway.combine(rows, routing, None if gate_first else weights)

@@ -56,9 +56,10 @@ def route(
 ):
     """The plan for `[ranks * tokens, top_k]` ids."""
     by_expert, num_tokens, top_k = layout == "expert", len(ids) // num_ranks, ids.shape[1]
-    is_bad = ids >= num_experts
+    is_bad, is_wrong = ids >= num_experts, False
     if placement is not None:
         placement = np.asarray(placement)
+        is_wrong = ((placement < -1) | (placement >= num_experts)).any()
         is_bad |= (ids >= 0) & ~np.isin(ids, placement)
     wants = np.where(is_bad, -1, np.maximum(ids.astype(np.int64), -1))
     wants //= 1 if by_expert else num_experts // num_ranks
@@ -84,7 +85,7 @@ def route(
     demand = np.array([sum(map(blocks, groups)) * alignment for groups in ranks], np.int32)
     has_nan = priority is not None and np.isnan(priority[wants >= 0].astype(float)).any()
     overflows = on_overflow == "error" and demand.max() > capacity
-    ok = not (is_bad.any() or has_nan or overflows)
+    ok = not (is_bad.any() or is_wrong or has_nan or overflows)
     assert ok or on_error == "flag", "a bad operand, or an overflow"
 
     def worth(group, token):

@@ -2,28 +2,36 @@
 
 use moeway::Error;
 use moeway::core::codec::Wire;
-use moeway::core::config::{Config, Layout, MAX_ROWS, Overflow, PACKED_LEN, Place};
+use moeway::core::config::{Config, Layout, MAX_ROWS, Overflow, PACKED_LEN, Place, Planning};
 use proptest::prelude::*;
 use proptest::sample::select;
 
 use crate::common::seeded;
 
 /// Exported programs hold words like these, so their meaning never changes.
-const VERSION_1: [i32; PACKED_LEN] = [1, 4, 2, 16, 96, 8, 0, 1, 1, 2];
+const VERSION_1: [i32; 10] = [1, 4, 2, 16, 96, 8, 0, 1, 1, 2];
+const VERSION_2: [i32; 16] = [2, 4, 2, 18, 96, 8, 0, 2, 0, 1, 5, 0, 3, 1, 0, 1];
 
 prop_compose! {
     fn any_config()(
         (num_ranks, num_groups, num_local) in (1..=64_usize, 1..=64_usize, 1..=1024_usize),
         (alignment, room) in (1..=512_usize, 0..=MAX_ROWS),
         layout in select(&[Layout::Expert, Layout::Rank]),
-        on_overflow in select(&[Overflow::Error, Overflow::Drop]),
+        on_overflow in select(&[Overflow::Error, Overflow::Drop, Overflow::Trim]),
+        (num_spares, num_placed) in prop_oneof![(0..9_usize, Just(0)), (Just(0), 0..9_usize)],
+        (num_rounds, [prioritised, flags_faults, reports]) in (1..9_usize, any::<[bool; 3]>()),
         weighted in any::<bool>(),
         wire in select(&[None, Some(Wire::Fp8), Some(Wire::Fp4)]),
     ) -> Config {
-        let alignment = if layout == Layout::Rank { 1 } else { alignment };
-        let (num_experts, capacity) = (num_ranks * num_local, room - room % alignment);
+        let (alignment, num_spares, num_placed) = match layout {
+            Layout::Expert => (alignment, num_spares, num_placed),
+            Layout::Rank => (1, 0, 0),
+        };
+        let planning = Planning { num_spares, num_placed, num_rounds, prioritised, flags_faults, reports };
+        let (num_experts, capacity) = (num_ranks * num_local, room - room % (alignment * num_rounds));
         Config {
-            num_ranks, num_groups, num_experts, capacity, alignment, layout, on_overflow, weighted, wire
+            num_ranks, num_groups, num_experts, capacity, alignment, layout, on_overflow, weighted, wire,
+            planning
         }
     }
 }
@@ -64,14 +72,46 @@ fn version_1_keeps_its_layout() {
         on_overflow: Overflow::Drop,
         weighted: true,
         wire: Some(Wire::Fp4),
+        planning: Planning::PLAIN,
     };
     assert_eq!(Config::unpack(&VERSION_1), Ok(config));
 }
 
 #[test]
+fn version_2_keeps_its_layout() {
+    let config = Config {
+        num_experts: 18,
+        on_overflow: Overflow::Trim,
+        weighted: false,
+        wire: Some(Wire::Fp8),
+        planning: Planning { num_spares: 5, num_placed: 0, num_rounds: 3, prioritised: true, flags_faults: false, reports: true },
+        ..Config::unpack(&VERSION_1).unwrap()
+    };
+    assert_eq!(Config::unpack(&VERSION_2), Ok(config));
+}
+
+#[test]
+fn a_refusal_of_version_2_names_the_field() {
+    for (idx, value, message) in [
+        (1, 257, "num_spares is 5, outside 0 to 0"),
+        (7, 3, "on_overflow is 3, outside 0 to 2"),
+        (10, 0, "num_experts is 18, not a multiple of 4"),
+        (11, 2, "num_spares is 5, outside 0 to 0"),
+        (12, 0, "num_rounds is 0, outside 1 to 2147483647"),
+        (12, 5, "capacity is 96, not a multiple of 40"),
+        (14, 2, "flags_faults is 2, outside 0 to 1"),
+    ] {
+        let mut packed = VERSION_2;
+        packed[idx] = value;
+        let error = Config::unpack(&packed).unwrap_err();
+        assert_eq!(error.to_string(), format!("bad config: {message}"));
+    }
+}
+
+#[test]
 fn a_refusal_names_the_field() {
     for (idx, value, message) in [
-        (0, 2, "version is 2, but this release reads version 1"),
+        (0, 3, "version is 3, but this release reads 1 to 2"),
         (1, 0, "num_ranks is 0, outside 1 to 4096"),
         (1, 4097, "num_ranks is 4097, outside 1 to 4096"),
         (2, 1025, "num_groups is 1025, outside 1 to 1024"),
@@ -95,13 +135,14 @@ fn a_refusal_names_the_field() {
 
 #[test]
 fn a_wrong_length_is_refused() {
-    for len in [0, 1, PACKED_LEN - 1, PACKED_LEN + 1] {
-        let mut packed = VERSION_1.to_vec();
+    let (old, new) = (&VERSION_1[..], &VERSION_2[..]);
+    for (good, len) in [(old, 1), (old, 9), (old, 11), (old, 16), (new, 0), (new, 10), (new, 17)] {
+        let mut packed = good.to_vec();
         packed.resize(len, 0);
         let error = Config::unpack(&packed).unwrap_err();
         assert_eq!(
             error.to_string(),
-            format!("bad config: length is {len}, not 10")
+            format!("bad config: length is {len}, not {}", good.len())
         );
     }
 }

@@ -1,8 +1,8 @@
 //! The routing plan, against one that is written for clarity alone.
 
 use moeway::Error;
-use moeway::core::config::{Config, Layout, Overflow, Place};
-use moeway::core::plan::{self, NOWHERE, Slot, Tables, Tally};
+use moeway::core::config::{Config, Layout, Overflow, Place, Planning};
+use moeway::core::plan::{Agreement, Choices, NOWHERE, Slot, Tables, Tally};
 use moeway::core::verb::Sizes;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -56,13 +56,18 @@ fn naive(config: &Config, sizes: Sizes, ids: &[Vec<i32>]) -> Vec<Plan> {
     both.map(|(plan, slots)| Plan { slots, ..plan }).collect()
 }
 
+fn count<Id: Copy + Into<i128>>(config: &Config, rank: usize, ids: &[Id], top_k: usize) -> Result<Vec<i32>, Error> {
+    let choices = Choices { ids, top_k, placement: &[], priority: &[] };
+    Tally::count(config, Place::rank(rank), choices)
+}
+
 fn planned(config: &Config, sizes: Sizes, ids: &[Vec<i32>]) -> Result<Vec<Plan>, Error> {
     const GARBAGE: i32 = 0x5a5a_5a5a;
-    let count = |rank: usize| Tally::count(config, Place::rank(rank), &ids[rank], sizes.top_k);
+    let count = |rank: usize| count(config, rank, &ids[rank], sizes.top_k);
     let words = (0..ids.len()).map(count).collect::<Result<Vec<_>, _>>()?;
     let views = words.iter().map(|words| Tally::view(config, words));
     let tallies = views.collect::<Result<Vec<_>, _>>()?;
-    plan::check_capacity(config, &tallies)?;
+    let agreement = Agreement::reach(config, tallies)?;
     let fill = |rank| {
         let mut plan = Plan {
             group_sizes: vec![GARBAGE; config.num_local_buckets()],
@@ -79,8 +84,11 @@ fn planned(config: &Config, sizes: Sizes, ids: &[Vec<i32>]) -> Result<Vec<Plan>,
             source: &mut plan.source,
             expert: &mut plan.expert,
             slots: &mut plan.slots,
+            layout: &mut [],
+            totals: &mut [],
+            status: &mut [],
         };
-        plan::fill(config, sizes, rank, &tallies, tables);
+        tables.fill(&agreement, rank, sizes.num_tokens);
         plan
     };
     Ok((0..ids.len()).map(fill).collect())
@@ -99,6 +107,58 @@ prop_compose! {
         let (layout, alignment) = if by_rank { (Layout::Rank, 1) } else { (Layout::Expert, alignment) };
         let base = config(ids.len(), ids.len() * num_local, num_blocks * alignment);
         (Config { layout, alignment, ..base }, sizes, ids)
+    }
+}
+
+prop_compose! {
+    /// Ids that crowd onto any stretch of the experts, whose number the ranks need not divide, with
+    /// a spare for each local expert and the default capacity.
+    fn any_crowd()
+        (num_ranks in 1..9_usize, num_experts in 1..30_i32, num_tokens in 0..12_usize, top_k in 0..6_usize)
+        (
+            ids in vec(vec(-1..num_experts, num_tokens * top_k), num_ranks),
+            (alignment, first, width) in (1..6_usize, 0..num_experts, 1..=num_experts),
+            num_experts in Just(num_experts),
+            sizes in Just(Sizes { num_tokens, top_k }),
+        )
+    -> (Config, Sizes, Vec<Vec<i32>>) {
+        let crowd = |&id: &i32| if id < 0 { id } else { (first + id % width) % num_experts };
+        let (num_spares, num_slots) = ((num_experts as usize).div_ceil(ids.len()), ids[0].len());
+        let padded = num_slots + num_slots.min(2 * num_spares) * (alignment - 1);
+        let config = Config {
+            alignment,
+            on_overflow: Overflow::Error,
+            planning: Planning { num_spares, ..Planning::PLAIN },
+            ..config(ids.len(), num_experts as usize, padded - padded % alignment)
+        };
+        (config, sizes, ids.iter().map(|own| own.iter().map(crowd).collect()).collect())
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(5000))]
+
+    #[test]
+    fn no_ids_overflow_a_spare_for_each_local_expert((config, sizes, ids) in any_crowd()) {
+        let plans = planned(&config, sizes, &ids)?;
+        for (rank, (plan, own)) in plans.iter().zip(&ids).enumerate() {
+            for (idx, (&[to, row], &id)) in plan.slots.iter().zip(own).enumerate() {
+                let source = (id >= 0).then(|| plans[to as usize].source[row as usize] as usize);
+                let token = rank * sizes.num_tokens + idx / sizes.top_k;
+                prop_assert_eq!(source, (row >= 0).then_some(token));
+            }
+        }
+    }
+
+    #[test]
+    fn no_row_moves_when_every_rank_fits((config, sizes, ids) in any_crowd()) {
+        let largest = |config: Config| planned(&config, sizes, &ids).map(|plans| {
+            (plans.iter().map(|plan| plan.demand as usize).max().unwrap(), plans)
+        });
+        let (capacity, _) = largest(Config { capacity: 600 * config.alignment, ..config })?;
+        for plan in largest(Config { capacity, ..config })?.1 {
+            prop_assert!(plan.group_sizes[config.num_owned()..].iter().all(|&size| size == 0));
+        }
     }
 }
 
@@ -128,7 +188,7 @@ proptest! {
 #[test]
 fn a_bad_id_is_named_with_its_position() {
     let ids = [0, 1, 2, 3, u64::MAX, 0];
-    let error = Tally::count(&config(2, 4, 8), Place::rank(1), &ids, 3).unwrap_err();
+    let error = count(&config(2, 4, 8), 1, &ids, 3).unwrap_err();
     let message = "rank 1: expert_ids[1, 1] is 18446744073709551615, but num_experts is 4";
     assert_eq!(error.to_string(), message);
 }
@@ -151,10 +211,10 @@ fn a_demand_past_int32_saturates() {
 #[test]
 fn a_damaged_tally_is_refused() {
     let config = config(1, 2, 4);
-    let good = Tally::count(&config, Place::rank(0), &[0, 1, 1], 1).unwrap();
+    let good = count(&config, 0, &[0, 1, 1], 1).unwrap();
     assert!(Tally::view(&config, &good).is_ok());
     assert!(Tally::view(&config, &good[..2]).is_err());
-    for (idx, value) in [(0, 1), (1, -1), (1, 4), (2, 4)] {
+    for (idx, value) in [(1, 1), (2, -1), (2, 4), (3, 4)] {
         let mut words = good.clone();
         words[idx] = value;
         assert!(Tally::view(&config, &words).is_err(), "{words:?}");

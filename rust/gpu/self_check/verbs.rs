@@ -65,7 +65,7 @@ pub(super) fn check(bench: &Bench<'_>, depth: Depth) -> Result<()> {
     Ok(())
 }
 
-/// Routes in one block and on a grid, in both layouts, and finds the drop-in's source positions.
+/// Routes in one block and on a grid, in both layouts and with both ways to balance, and finds the drop-in's source positions.
 fn check_routes(bench: &Bench<'_>, small: Config, rng: &mut Rng) -> Result<()> {
     const MANY_TOKENS: usize = 131;
     let by_expert = Config {
@@ -79,7 +79,13 @@ fn check_routes(bench: &Bench<'_>, small: Config, rng: &mut Rng) -> Result<()> {
         layout: Layout::Rank,
         ..small
     };
-    for config in [by_expert, by_rank] {
+    let trimmed = |capacity, num_spares, num_placed| Config {
+        capacity,
+        on_overflow: Overflow::Trim,
+        planning: Planning { num_spares, num_placed, prioritised: true, ..small.planning },
+        ..by_expert
+    };
+    for config in [by_expert, by_rank, trimmed(690, 5, 0), trimmed(600, 0, 71)] {
         let ids = random_ids(rng, &config, MANY_TOKENS, TOP_K);
         let terms = Terms::new(Verb::Route, config);
         Call(&terms, GridChoice::default()).check(bench, &ids)?;
