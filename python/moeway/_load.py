@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from moeway import _checks, _native, _placement
 from moeway._config import Config
 from moeway._routing import Routing
 
@@ -28,6 +29,11 @@ class Load:
         demand: `[exchanges, ranks]`, the rows that each rank needed, with alignment rows.
         capacity: The rows that each rank had.
         alignment: What a capacity must be a multiple of.
+        expert_demand: `[exchanges, experts]`, the tokens that asked for each expert, dropped or
+            not. `None` in the rank layout.
+        demand_before: `[exchanges, ranks]`, what `demand` would be with each expert on the rank
+            that owns it. `None` without spares or a placement.
+        borrowed: `[exchanges, ranks]`, the spare groups in use. `None` without spares.
     """
 
     per_expert: np.ndarray | None
@@ -35,6 +41,9 @@ class Load:
     demand: np.ndarray
     capacity: int
     alignment: int
+    expert_demand: np.ndarray | None = None
+    demand_before: np.ndarray | None = None
+    borrowed: np.ndarray | None = None
 
     @property
     def dropped(self) -> np.ndarray:
@@ -44,8 +53,12 @@ class Load:
     @property
     def imbalance(self) -> float:
         """The busiest rank's demand over the average rank's. All ranks wait for the busiest."""
-        average = self.demand.mean(axis=1).sum()
-        return float(self.demand.max(axis=1).sum() / average) if average else 1.0
+        return _imbalance(self.demand)
+
+    @property
+    def imbalance_before(self) -> float:
+        """What `imbalance` would be without spares or a placement."""
+        return _imbalance(self.demand if self.demand_before is None else self.demand_before)
 
     def suggested_capacity(self, *, headroom: float = 1.1, quantile: float = 1.0) -> int:
         """A capacity for `route` that holds a share `quantile` of the exchanges, times `headroom`.
@@ -59,6 +72,23 @@ class Load:
         peak = np.quantile(self.demand.max(axis=1), quantile, method="inverted_cdf")
         return math.ceil(round(peak * headroom, 6) / self.alignment) * self.alignment
 
+    def suggested_placement(self, groups_per_rank: int) -> np.ndarray:
+        """A `placement` for `route` that levels the average of these exchanges.
+
+        Every expert gets a group, and the groups that are left go to replicas of the busiest. Each
+        layer has a load of its own, so read one layer's routings at a time.
+
+        Returns:
+            `[ranks, groups_per_rank]` int32. The parameters that go with it are `w[table.ravel()]`.
+        """
+        rows = self.per_expert if self.expert_demand is None else self.expert_demand
+        if rows is None:
+            raise ValueError('layout="rank" does not count the rows of each expert')
+        num_ranks = self.demand.shape[1]
+        limits = -(-rows.shape[1] // num_ranks), _native.MAX_EXPERTS // num_ranks
+        num_groups = _checks.integer("groups_per_rank", groups_per_rank, *limits)
+        return _placement.level(rows.mean(axis=0), num_ranks, num_groups)
+
     def __str__(self) -> str:
         num_exchanges, num_ranks = self.demand.shape
         share = self.dropped.sum() / max(self.demand.sum(), 1)
@@ -69,6 +99,14 @@ class Load:
             "capacity": f"{self.capacity} rows; suggested: {self.suggested_capacity()}",
             "dropped": f"{self.dropped.sum()} rows ({share:.2%})",
         }
+        if self.demand_before is not None:
+            lines["before balancing"] = (
+                f"{self.demand_before.max()} rows at most; imbalance {self.imbalance_before:.2f}"
+            )
+        if self.borrowed is not None:
+            lines["borrowed experts"] = (
+                f"{self.borrowed.mean():.2f} a rank on average, {self.borrowed.max()} at most"
+            )
         if self.per_expert is not None:
             rows = self.per_expert.mean(axis=0)
             lines["rows of an expert"] = (
@@ -103,7 +141,7 @@ class Load:
 
     def _plot_experts(self, axes: Any, rows: np.ndarray) -> None:
         experts = np.arange(rows.shape[1])
-        on_odd_rank = experts // (len(experts) // self.demand.shape[1]) % 2
+        on_odd_rank = experts // -(-len(experts) // self.demand.shape[1]) % 2
         shades = np.where(on_odd_rank, "#8fb8de", "#2f6690")
         axes.bar(experts, rows.mean(axis=0), color=shades, label="average (shaded by rank)")
         axes.plot(experts, rows.max(axis=0), "k_", label="most")
@@ -112,9 +150,14 @@ class Load:
     def _plot_ranks(self, axes: Any) -> None:
         ranks, dropped = np.arange(self.demand.shape[1]), self.dropped.mean(axis=0)
         kept, suggested = self.demand.mean(axis=0) - dropped, self.suggested_capacity()
-        axes.bar(ranks, kept, color="#2f6690", label="kept (average)")
+        width = 0.8
+        if self.demand_before is not None:
+            before, width = self.demand_before.mean(axis=0), 0.4
+            axes.bar(ranks - 0.2, before, width, color="#b8b8b8", label="before balancing")
+            ranks = ranks + 0.2
+        axes.bar(ranks, kept, width, color="#2f6690", label="kept (average)")
         if dropped.any():
-            axes.bar(ranks, dropped, bottom=kept, color="#d1495b", label="dropped")
+            axes.bar(ranks, dropped, width, bottom=kept, color="#d1495b", label="dropped")
         axes.plot(ranks, self.demand.max(axis=0), "k_", markersize=12, label="most")
         axes.axhline(suggested, color="#2a9d8f", linestyle="--", label=f"suggested {suggested}")
         # A worst-case capacity would flatten the bars.
@@ -142,33 +185,62 @@ def expert_load(routing: Routing | Sequence[Routing]) -> Load:
     if len({dataclasses.replace(one._config, backend="auto") for one in routings}) > 1:
         raise ValueError("the routings were made with different options; read each kind apart")
 
-    counts, demands = (np.concatenate(parts) for parts in zip(*map(_read, routings), strict=True))
-    if (demands < 0).any():
+    parts = [_read(one) for one in routings]
+    names = set.intersection(*map(set, parts))
+    arrays = {name: np.concatenate([part[name] for part in parts]) for name in names}
+    counts, demand = arrays["counts"], arrays["demand"][..., 0]
+    if (demand < 0).any():
         raise ValueError("a routing comes from a call that failed, on a bad id or an overflow")
-    per_expert = counts.reshape(len(counts), -1) if config.layout == "expert" else None
-    return Load(per_expert, counts.sum(axis=2), demands, config.capacity, config.alignment)
+    load = Load(None, counts.sum(axis=2), demand, config.capacity, config.alignment)
+    if config.layout == "rank":
+        return load
+    asked = arrays["expert_demand"][:, 0] if "expert_demand" in arrays else None
+    if asked is None or not config.is_balanced:
+        return dataclasses.replace(
+            load, per_expert=counts.reshape(len(counts), -1), expert_demand=asked
+        )
+
+    experts, per_expert = arrays["group_experts"], np.zeros_like(asked)
+    np.add.at(per_expert, (np.arange(len(counts))[:, None, None], experts), counts)
+    aligned = asked + -asked % config.alignment
+    by_owner = np.pad(aligned, [(0, 0), (0, -config.num_experts % config.num_ranks)])
+    return dataclasses.replace(
+        load,
+        per_expert=per_expert,
+        expert_demand=asked,
+        demand_before=by_owner.reshape(*demand.shape, -1).sum(axis=2),
+        borrowed=(experts[..., config.num_owned :] >= 0).sum(axis=2) if config.num_spares else None,
+    )
 
 
-def _read(routing: Routing) -> tuple[np.ndarray, np.ndarray]:
-    """The rows `[exchanges, ranks, buckets]` and the demand `[exchanges, ranks]`."""
+def _imbalance(demand: np.ndarray) -> float:
+    average = demand.mean(axis=1).sum()
+    return float(demand.max(axis=1).sum() / average) if average else 1.0
+
+
+def _read(routing: Routing) -> dict[str, np.ndarray]:
+    """Some of its arrays, and the `counts` of its groups' rows, as `[exchanges, ranks, n]`."""
     config = routing._config
     if isinstance(routing.demand, jax.core.Tracer):
         raise TypeError("expert_load runs on the host: return the Routing from jit first")
     num_devices = routing.demand.shape[-1]
     if num_devices % config.num_ranks:
         raise ValueError(f"the routing holds {num_devices} of its {config.num_ranks} ranks")
-    order = _by_group(routing.demand, config)
-    demand = _fetch(routing.demand).astype(np.int64).reshape(-1, num_devices)
+    names = "demand", "group_experts", "expert_demand"
+    arrays = {name: _fetch(x) for name in names if (x := getattr(routing, name)) is not None}
 
-    num_local = config.num_local_buckets
+    num_local, num_buffers = config.num_local_buckets, routing.demand.size
     bucket = (
         np.minimum(_fetch(routing.source), 0) if routing.expert is None else _fetch(routing.expert)
     )
-    buffers = np.maximum(bucket, -1).reshape(demand.size, config.capacity) + 1
-    counts = np.array([np.bincount(rows, minlength=num_local + 1)[1:] for rows in buffers])
-    counts = counts.reshape(*demand.shape, num_local)[:, order]
-    shape = -1, config.num_ranks
-    return counts.reshape(*shape, num_local), demand[:, order].reshape(shape)
+    buffers = np.maximum(bucket, -1).reshape(num_buffers, config.capacity) + 1
+    arrays["counts"] = np.array([np.bincount(it, minlength=num_local + 1)[1:] for it in buffers])
+
+    def by_exchange(x: np.ndarray) -> np.ndarray:
+        x = x.astype(np.int64).reshape(num_buffers // num_devices, num_devices, -1)
+        return x[:, _by_group(routing.demand, config)].reshape(-1, config.num_ranks, x.shape[2])
+
+    return {name: by_exchange(x) for name, x in arrays.items()}
 
 
 def _by_group(demand: jax.Array, config: Config) -> np.ndarray:

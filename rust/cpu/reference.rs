@@ -94,7 +94,13 @@ impl Array {
 pub fn random_ids(rng: &mut Rng, config: &Config, num_tokens: usize, top_k: usize) -> PerRank {
     let (planning, mut num_experts) = (config.planning, config.num_experts as i32);
     let table_len = (config.num_ranks * planning.num_placed) as i32;
-    let entry = |idx| if idx < num_experts { idx } else { rng.i32(-1..num_experts) };
+    let entry = |idx| {
+        if idx < num_experts {
+            idx
+        } else {
+            rng.i32(-1..num_experts)
+        }
+    };
     let mut table = Vec::from_iter((0..table_len).map(entry));
     rng.shuffle(&mut table);
     if table_len > 0 {
@@ -107,12 +113,20 @@ pub fn random_ids(rng: &mut Rng, config: &Config, num_tokens: usize, top_k: usiz
             Array::of(DType::I32, &[num_tokens, top_k], &values)
         };
         let mut own = vec![per_slot(&|rng| {
-            let end = if is_skewed { rng.i32(1..=num_experts) } else { num_experts };
+            let end = if is_skewed {
+                rng.i32(1..=num_experts)
+            } else {
+                num_experts
+            };
             rng.i32(-1..end)
         })];
         let dims = [config.num_ranks, planning.num_placed];
         own.extend((table_len > 0).then(|| Array::of(DType::I32, &dims, &table)));
-        own.extend(planning.prioritised.then(|| per_slot(&|rng| rng.i32(-3..4) << rng.u32(0..30))));
+        own.extend(
+            planning
+                .prioritised
+                .then(|| per_slot(&|rng| rng.i32(-3..4) << rng.u32(0..30))),
+        );
         own
     };
     (0..config.num_ranks).map(|_| operands()).collect()

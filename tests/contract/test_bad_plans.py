@@ -33,7 +33,9 @@ def mistakes():
     num_ranks = harness.num_ranks()
     unplaced, everywhere = 2 * num_ranks, (slice(1, None, num_ranks), 0)
     return {
-        rf"rank 1: expert_ids\[0, 1\] is {unplaced}, but the placement": spoilt(0, (2, 1), unplaced),
+        rf"rank 1: expert_ids\[0, 1\] is {unplaced}, but the placement": spoilt(
+            0, (2, 1), unplaced
+        ),
         r"rank 1: expert_ids\[1, 0\] is 99, but num_experts": spoilt(0, (3, 0), 99),
         r"placement\[1, 0\] is 77, but it must be -1 or an expert": spoilt(1, everywhere, 77),
         r"placement\[1, 0\] is -2, but it must be -1 or an expert": spoilt(1, everywhere, -2),

@@ -66,7 +66,9 @@ def test_the_plan_is_the_reference_and_the_verbs_follow_it(shape, experts, ranks
             table = random_placement(rng, num_ranks, num_groups, options["num_experts"])
             tables = np.tile(table, (num_ranks, 1))
         if dtype:
-            priority = (rng.integers(-4, 4, ids.shape) * rng.choice([-1.0, 1.0, 2**27])).astype(dtype)
+            priority = (rng.integers(-4, 4, ids.shape) * rng.choice([-1.0, 1.0, 2**27])).astype(
+                dtype
+            )
         x = inputs.normal(rng, (len(ids), 3))
         plan = reference.route(ids, num_ranks, priority=priority, placement=table, **options)
 

@@ -78,7 +78,9 @@ def test_routings_pass_both_ways_between_this_release_and_programs_of_0_1_0():
     mesh, (x, ids, weights, _) = harness.mesh(ep=2), model.operands(1, 2)
     want = reference.dispatch(x, reference.route(ids, 2, num_experts=4, **OPTIONS))
     x, ids, weights = harness.put((x, ids, weights), mesh)
-    new = harness.Program(lambda ids: harness.route(ids, num_experts=4, **OPTIONS), mesh).jitted(ids)
+    new = harness.Program(lambda ids: harness.route(ids, num_experts=4, **OPTIONS), mesh).jitted(
+        ids
+    )
     old = load("one_process")(x, ids, weights)[0]
     for dispatch in load("takes_routing"), harness.Program(moeway.dispatch, mesh).jitted:
         for routing in old, new:

@@ -68,7 +68,9 @@ WRONG_VALUES = {
         np.int64([[2**32]]), num_experts=4, axis_name="ep"
     ),
     r"must have shape \[tokens, top_k\], not \(3,\)": lambda: route((3,)),
-    "4 ranks do not divide num_experts=6; pass spares or a placement.* pad it to 8": lambda: route(num_experts=6),
+    "4 ranks do not divide num_experts=6; pass spares or a placement.* pad it to 8": lambda: route(
+        num_experts=6
+    ),
     "num_experts must be at least 1, not 0": lambda: route(num_experts=0),
     "capacity must be at least 0, not -1": lambda: route(capacity=-1),
     "alignment must be at least 1, not 0": lambda: route(alignment=0),

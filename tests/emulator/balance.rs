@@ -14,7 +14,11 @@ const HEAP: usize = 4 << 20;
 
 /// Any options, with a capacity near the mean load of `num_slots` a rank.
 fn random_config(rng: &mut Rng, num_ranks: usize, num_slots: usize, max_groups: usize) -> Config {
-    let (alignment, num_rounds, groups) = (rng.usize(1..=3), rng.usize(1..=2), rng.usize(1..=max_groups));
+    let (alignment, num_rounds, groups) = (
+        rng.usize(1..=3),
+        rng.usize(1..=2),
+        rng.usize(1..=max_groups),
+    );
     let [num_spares, num_placed] = [[0, 0], [groups, 0], [groups, 0], [0, groups]][rng.usize(0..4)];
     let num_experts = match num_spares + num_placed {
         0 => num_ranks * groups,
@@ -44,7 +48,11 @@ fn random_options_in_one_block_and_on_a_grid() {
         cluster.grid.num_blocks = (idx % 4 == 0).then_some(2);
         let (num_ranks, num_tokens, top_k) = (rng.usize(1..=5), rng.usize(0..40), rng.usize(0..5));
         let config = random_config(&mut rng, num_ranks, num_tokens * top_k, 4);
-        cluster.check(Verb::Route, config, &random_ids(&mut rng, &config, num_tokens, top_k));
+        cluster.check(
+            Verb::Route,
+            config,
+            &random_ids(&mut rng, &config, num_tokens, top_k),
+        );
     }
 }
 
@@ -61,7 +69,10 @@ fn groups_and_shares_are_not_limited_to_one_wave() {
 fn lenders_and_senders_are_not_limited_to_one_wave() {
     let (mut cluster, mut rng) = (Cluster::new(67, 1 << 20), Rng::with_seed(3));
     cluster.grid.num_waves = Some(1);
-    let mut config = Config { on_overflow: Overflow::Trim, ..config(67, 70, 6) };
+    let mut config = Config {
+        on_overflow: Overflow::Trim,
+        ..config(67, 70, 6)
+    };
     config.planning.num_spares = 1;
     cluster.check(Verb::Route, config, &random_ids(&mut rng, &config, 2, 4));
 }
@@ -78,9 +89,15 @@ fn every_verb_follows_a_plan_with_spares() {
 fn a_row_that_outgrows_the_heap_travels_in_parts() {
     // One row of either verb is larger than the staging area, as an expert's parameters can be.
     let (cluster, mut rng, config) = (Cluster::new(2, 1 << 20), Rng::with_seed(5), config(2, 2, 4));
-    let routing = cluster.check(Verb::Route, config, &vec![vec![Array::of(DType::I32, &[2, 2], &[0, 1, 1, -1])]; 2]);
+    let routing = cluster.check(
+        Verb::Route,
+        config,
+        &vec![vec![Array::of(DType::I32, &[2, 2], &[0, 1, 1, -1])]; 2],
+    );
     for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, 4)] {
-        let operands = routed(&routing, |_| vec![Array::random(&mut rng, F32, &[num_rows, 300_001])]);
+        let operands = routed(&routing, |_| {
+            vec![Array::random(&mut rng, F32, &[num_rows, 300_001])]
+        });
         cluster.check(verb, config, &operands);
     }
 }
@@ -98,21 +115,33 @@ fn a_bad_operand_is_raised_or_flagged_as_on_the_cpu() {
     let (cluster, mut config) = (Cluster::new(2, HEAP), config(2, 4, 8));
     (config.planning.num_placed, config.planning.prioritised) = (2, true);
     for (operands, cause) in [
-        (spoilt(1, 0, 2, 4), "expert_ids[1, 0] is 4, but num_experts is 4"),
-        (spoilt(1, 0, 1, 3), "expert_ids[0, 1] is 3, but the placement"),
+        (
+            spoilt(1, 0, 2, 4),
+            "expert_ids[1, 0] is 4, but num_experts is 4",
+        ),
+        (
+            spoilt(1, 0, 1, 3),
+            "expert_ids[0, 1] is 3, but the placement",
+        ),
         (spoilt(0, 1, 3, -2), "placement[1, 1] is -2"),
         (spoilt(1, 1, 3, 3), "placement[1, 1] = 3"),
         (spoilt(1, 2, 2, NAN_PRIORITY), "priority[1, 0] is NaN"),
     ] {
         config.planning.flags_faults = false;
-        let error = reference::call(Terms::new(Verb::Route, config), &operands).err().unwrap();
+        let error = reference::call(Terms::new(Verb::Route, config), &operands)
+            .err()
+            .unwrap();
         assert!(error.to_string().contains(cause), "{error}");
         cluster.run(Verb::Route, config, &operands);
         assert_recovers(&cluster, &format!("moeway.route: {error}"));
 
         config.planning.flags_faults = true;
         let routing = cluster.check(Verb::Route, config, &operands);
-        assert!(routing.iter().all(|tables| tables[8].values::<i32>()[0] == 0));
+        assert!(
+            routing
+                .iter()
+                .all(|tables| tables[8].values::<i32>()[0] == 0)
+        );
     }
 }
 
@@ -122,7 +151,9 @@ fn a_routing_that_another_rank_made_is_an_error() {
     let mut routing = on_cpu(Verb::Route, config, &random_ids(&mut rng, &config, 2, 1));
     routing[0][5] = Array::of(DType::I32, &[2, 1, 2], &[-3, !1, -3, !1]);
     for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, 4)] {
-        let operands = routed(&routing, |_| vec![Array::random(&mut rng, F32, &[num_rows, 3])]);
+        let operands = routed(&routing, |_| {
+            vec![Array::random(&mut rng, F32, &[num_rows, 3])]
+        });
         assert_all_nan(&cluster.run(verb, config, &operands));
         let message = format!(
             "{}: rank 0: the routing was made by rank 1; pass a Routing into shard_map \

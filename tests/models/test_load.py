@@ -76,6 +76,42 @@ def test_the_plot_draws_the_load(tight, tmp_path, monkeypatch):
         load.plot()
 
 
+def test_spares_show_the_load_before_and_after():
+    options = {"num_experts": 4, "spares": 2, "capacity": 4}
+    load = moeway.expert_load(routing_of(IDS, **options))
+    assert load.per_expert.tolist() == load.expert_demand.tolist() == [[4, 3, 0, 1]]
+    assert (load.demand_before.tolist(), load.demand.tolist()) == ([[7, 1]], [[4, 4]])
+    assert (load.imbalance_before, load.imbalance, load.borrowed.tolist()) == (1.75, 1, [[0, 1]])
+    assert "before balancing   7 rows at most" in str(load)
+    assert [bar.get_height() for bar in load.plot().axes[1].patches] == [7, 1, 4, 4]
+
+
+def test_a_suggested_placement_levels_what_was_asked_for_and_not_what_was_kept(tight):
+    table = moeway.expert_load(tight).suggested_placement(3)
+    assert sorted(table.tolist()) == [[0, 1, 2], [0, 1, 3]]
+    load = moeway.expert_load(routing_of(IDS, num_experts=4, placement=table))
+    assert load.per_expert.tolist() == [[4, 3, 0, 1]]
+    assert (load.demand.max(), load.demand_before.max(), load.borrowed) == (4, 7, None)
+
+
+@pytest.mark.parametrize(
+    ("num_experts", "num_ranks", "num_groups"), [(60, 8, 8), (8, 16, 2), (256, 64, 5), (3, 2, 5)]
+)
+def test_a_suggested_placement_holds_every_expert_and_is_nearly_level(
+    num_experts, num_ranks, num_groups
+):
+    for seed in range(5):
+        asked = np.random.default_rng(seed).gamma(2, 1000, (1, num_experts)).astype(int)
+        ranks = np.zeros((1, num_ranks))
+        table = moeway.Load(asked, ranks, ranks, 0, 1).suggested_placement(num_groups)
+        assert (table.shape, table.dtype) == ((num_ranks, num_groups), np.int32)
+        assert all(len({*row[row >= 0]}) == (row >= 0).sum() for row in table)
+        replicas = np.bincount(table[table >= 0], minlength=num_experts)
+        assert replicas.all()
+        totals = np.append(asked[0] / replicas, 0)[table].sum(axis=1)
+        assert totals.max() <= (1.01 if num_groups > 2 else 1.1) * totals.mean()
+
+
 def test_mistakes_are_named(tight):
     other = dataclasses.replace(tight, _config=dataclasses.replace(tight._config, alignment=1))
     for argument, message in [
@@ -89,6 +125,8 @@ def test_mistakes_are_named(tight):
             moeway.expert_load(argument)
     with pytest.raises(TypeError, match="return the Routing from jit"):
         jax.eval_shape(moeway.expert_load, tight)
+    with pytest.raises(ValueError, match="groups_per_rank must be at least 2, not 1"):
+        moeway.expert_load(tight).suggested_placement(1)
     for option in {"headroom": 0.5}, {"quantile": 2}:
         with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
             moeway.expert_load(tight).suggested_capacity(**option)

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from support import harness, inputs, reference
+from support import harness, inputs, model, reference
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 NUM_EXPERTS, HIDDEN = 4, 6
@@ -166,6 +166,103 @@ def test_it_works_inside_a_shard_map_over_another_axis():
     assert_close(jax.jit(layer)(w_placed, tokens), dense(w, *tokens))
 
 
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+def test_stats_cover_the_whole_batch_and_priorities_choose_what_is_kept(axis_type):
+    mesh, (w, x, ids, weights) = harness.mesh((axis_type,) * 2, dp=2, ep=2), operands(2, 5)
+
+    @jax.jit
+    def layer(ids):
+        options = {"capacity": 4, "on_overflow": "trim", "priority": weights, "on_error": "flag"}
+        where = {"axis_name": "ep", "mesh": mesh, "token_spec": P("dp", "ep")}
+        return moeway.moe(experts, w, x, ids, weights, return_stats=True, **where, **options)
+
+    out, stats = layer(ids)
+    assert stats.expert_demand.tolist() == [(ids == e).any(-1).sum() for e in range(NUM_EXPERTS)]
+    for group in range(2):
+        padded = [np.pad(a[group], [(0, 1), (0, 0)], constant_values=-1) for a in (ids, weights)]
+        options = {"capacity": 4, "on_overflow": "trim", "priority": padded[1]}
+        plan = reference.route(padded[0], 2, num_experts=NUM_EXPERTS, **options)
+        np.testing.assert_array_equal(np.asarray(stats.kept)[group], plan.kept[:5], strict=True)
+    assert (np.asarray(stats.kept) != (ids >= 0)).any()
+    assert_close(out, dense(w, x, np.where(stats.kept, ids, -1), weights))
+    ids[1, 4, 0] = NUM_EXPERTS
+    assert (stats.ok.shape, bool(stats.ok), bool(layer(ids)[1].ok)) == ((), True, False)
+
+
+@pytest.mark.parametrize("means", ["spares", "placement"])
+@pytest.mark.parametrize(("num_experts", "num_ranks"), [(60, 8), (4, 12)])
+def test_ranks_that_do_not_divide_the_experts_are_all_kept_busy(means, num_experts, num_ranks):
+    rng, mesh, (_, x, _, weights) = (
+        np.random.default_rng(0),
+        harness.mesh(ep=num_ranks),
+        operands(96),
+    )
+    w = inputs.normal(rng, (num_experts, HIDDEN, 4))
+    ids = rng.random((96, num_experts)).argsort()[:, :3].astype(np.int32)
+
+    def run(w, **options):
+        options |= {"axis_name": "ep", "mesh": mesh, "return_routing": True}
+        out, routing = jax.jit(lambda w: moeway.moe(experts, w, x, ids, weights, **options))(w)
+        return out, moeway.expert_load(routing)
+
+    num_local = -(-num_experts // num_ranks)
+    out, load = run(w, spares=num_local)
+    if means == "placement":
+        table = load.suggested_placement(num_local)
+        out, load = run(w[table.ravel()], placement=table, num_experts=num_experts)
+    assert_close(out, dense(w, x, ids, weights))
+    assert load.imbalance <= (1 if means == "spares" else 1.15) < load.imbalance_before
+
+
+@pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
+@pytest.mark.parametrize(
+    "options", [{"spares": 2}, {"on_overflow": "repeat", "capacity": 2}], ids=str
+)
+def test_no_token_is_lost_beside_data_and_tensor_axes(options, axis_type):
+    mesh, (w, x, ids, weights) = harness.mesh((axis_type,) * 3, dp=2, ep=2, tp=2), operands(8)
+    # Only the first expert group is crowded.
+    ids[:4], ids[5:], gain = [0, 1, 1], -1, np.float32(2)
+
+    def split_experts(params, rows, group_sizes):
+        up = moeway.grouped_matmul(rows, params["w"].swapaxes(0, 1), group_sizes)
+        return jax.lax.psum(jnp.tanh(up).sum(1, keepdims=True), "tp") * params["gain"]
+
+    def loss(w, x, gain):
+        params, specs = (
+            {"w": w.swapaxes(0, 1), "gain": gain},
+            {"w": P(None, "ep", "tp"), "gain": P()},
+        )
+        where = {"axis_name": "ep", "mesh": mesh, "token_spec": P("dp"), "param_specs": specs}
+        out = moeway.moe(split_experts, params, x, ids, weights, num_experts=4, **where, **options)
+        return (out**2).sum()
+
+    def dense_loss(w, x, gain):
+        outputs = jnp.tanh(jnp.einsum("th,tkho->tko", x, w[ids])).sum(2) * gain
+        return ((outputs * weights * (ids >= 0)).sum(1) ** 2).sum()
+
+    with jax.set_mesh(mesh):
+        got = jax.jit(jax.grad(loss, (0, 1, 2)))(w, x, gain)
+    model.assert_close(jax.device_get(got), jax.grad(dense_loss, (0, 1, 2))(w, x, gain))
+
+
+def test_a_call_that_fits_runs_the_experts_once_and_one_that_does_not_as_often_as_it_needs():
+    calls, x = [], operands(4)[1]
+
+    def counted(_, rows, group_sizes):
+        jax.debug.callback(calls.append, group_sizes.sum())
+        return rows
+
+    options = {"num_experts": 2, "on_overflow": "repeat", "capacity": 1, "axis_name": "ep"}
+    mesh = harness.mesh(ep=2)
+    layer = jax.jit(lambda ids: moeway.moe(counted, (), x, ids, None, mesh=mesh, **options))
+    for ids, rows in ([0, 1, -1, -1], [1, 1]), ([0, 1, 1, 1], [0, 0, 1, 1, 1, 1]):
+        calls.clear()
+        ids = np.int32(ids)[:, None]
+        assert_close(layer(ids), x * (ids >= 0))
+        jax.effects_barrier()
+        assert sorted(map(int, calls)) == rows
+
+
 W, X, IDS, WEIGHTS = operands(4)
 
 
@@ -188,6 +285,12 @@ W, X, IDS, WEIGHTS = operands(4)
         ({"expert_params": (W, np.float32(1))}, r"expert_params\[1\] has no axis of experts"),
         ({"expert_params": W[:3]}, "2 ranks do not divide.*pad it to 4"),
         ({"axis_name": ("dp", "ep"), "param_specs": P(("ep", "dp"))}, "is split over"),
+        ({"priority": WEIGHTS[0], "on_overflow": "trim"}, r"priority has shape \(3,\)"),
+        ({"priority": WEIGHTS, "on_overflow": "repeat"}, 'pass on_overflow="trim"'),
+        ({"capacity": 0, "on_overflow": "repeat"}, "needs a capacity above 0"),
+        ({"placement": [[0, 1, 2], [3, 0, 1]]}, r"6 groups.*\[4\]; pass them placed"),
+        ({"placement": [[0, 1], [2, 4]]}, r"placement\[1, 1\] is 4"),
+        ({"spares": 1, "num_experts": 4, "param_specs": P(("dp", "ep"))}, "to lend experts"),
     ],
 )
 def test_mistakes_are_named(changes, message):

@@ -35,7 +35,7 @@ PYTHON = [
     "_backends",
     "_routing _checks _primitives",
     "_capacity _specs _placement",
-    "_route _verbs _repeat _grouped _load _plot _export _startup",
+    "_route _verbs _repeat _grouped _load _export _startup",
     "_moe",
     "__init__ rocm",
     "shmem",

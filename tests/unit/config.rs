@@ -84,7 +84,14 @@ fn version_2_keeps_its_layout() {
         on_overflow: Overflow::Trim,
         weighted: false,
         wire: Some(Wire::Fp8),
-        planning: Planning { num_spares: 5, num_placed: 0, num_rounds: 3, prioritised: true, flags_faults: false, reports: true },
+        planning: Planning {
+            num_spares: 5,
+            num_placed: 0,
+            num_rounds: 3,
+            prioritised: true,
+            flags_faults: false,
+            reports: true,
+        },
         ..Config::unpack(&VERSION_1).unwrap()
     };
     assert_eq!(Config::unpack(&VERSION_2), Ok(config));
@@ -136,7 +143,15 @@ fn a_refusal_names_the_field() {
 #[test]
 fn a_wrong_length_is_refused() {
     let (old, new) = (&VERSION_1[..], &VERSION_2[..]);
-    for (good, len) in [(old, 1), (old, 9), (old, 11), (old, 16), (new, 0), (new, 10), (new, 17)] {
+    for (good, len) in [
+        (old, 1),
+        (old, 9),
+        (old, 11),
+        (old, 16),
+        (new, 0),
+        (new, 10),
+        (new, 17),
+    ] {
         let mut packed = good.to_vec();
         packed.resize(len, 0);
         let error = Config::unpack(&packed).unwrap_err();

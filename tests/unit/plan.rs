@@ -56,8 +56,18 @@ fn naive(config: &Config, sizes: Sizes, ids: &[Vec<i32>]) -> Vec<Plan> {
     both.map(|(plan, slots)| Plan { slots, ..plan }).collect()
 }
 
-fn count<Id: Copy + Into<i128>>(config: &Config, rank: usize, ids: &[Id], top_k: usize) -> Result<Vec<i32>, Error> {
-    let choices = Choices { ids, top_k, placement: &[], priority: &[] };
+fn count<Id: Copy + Into<i128>>(
+    config: &Config,
+    rank: usize,
+    ids: &[Id],
+    top_k: usize,
+) -> Result<Vec<i32>, Error> {
+    let choices = Choices {
+        ids,
+        top_k,
+        placement: &[],
+        priority: &[],
+    };
     Tally::count(config, Place::rank(rank), choices)
 }
 

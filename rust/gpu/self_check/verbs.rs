@@ -82,7 +82,12 @@ fn check_routes(bench: &Bench<'_>, small: Config, rng: &mut Rng) -> Result<()> {
     let trimmed = |capacity, num_spares, num_placed| Config {
         capacity,
         on_overflow: Overflow::Trim,
-        planning: Planning { num_spares, num_placed, prioritised: true, ..small.planning },
+        planning: Planning {
+            num_spares,
+            num_placed,
+            prioritised: true,
+            ..small.planning
+        },
         ..by_expert
     };
     for config in [by_expert, by_rank, trimmed(690, 5, 0), trimmed(600, 0, 71)] {

@@ -28,13 +28,16 @@ MOEWAY_DEVICE void assign_in_order(const Router& router) {
     Slot to = kNowhere;
     if (queue != kNone) {
       const u64 at = router.word_of(token, queue);
-      const u32 nth = own.earlier()[at] + __builtin_popcountll(own.marks()[at] & bits_below(token % 64));
-      for (u32 bucket = router.first_bucket(queue); bucket != kNone; bucket = own.buckets()[bucket].next) {
+      const u32 nth =
+          own.earlier()[at] + __builtin_popcountll(own.marks()[at] & bits_below(token % 64));
+      for (u32 bucket = router.first_bucket(queue); bucket != kNone;
+           bucket = own.buckets()[bucket].next) {
         const Share share = own.shares()[bucket];
         if (nth < share.begin || nth >= share.end) continue;
         if (is_contested(router, share)) return;
         if (nth - share.begin < share.num_kept)
-          to = {i32(bucket / router.args.buckets_per_rank), i32(share.first_row + nth - share.begin)};
+          to = {i32(bucket / router.args.buckets_per_rank),
+                i32(share.first_row + nth - share.begin)};
         break;
       }
     }
@@ -52,7 +55,8 @@ MOEWAY_DEVICE void for_each_slot(const Router& router, u32 token, u32 queue, Vis
 }
 
 // One wave lists the entries of a share in order, each with the highest priority of its slots.
-MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 queue, const Share& share) {
+MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 queue,
+                                               const Share& share) {
   const Tables own = router.own();
   const u32 taken = lane_idx() == 0 ? atomic_add(own.num_candidates(), share.end - share.begin) : 0;
   Candidate* const list = own.candidates() + from_lane(taken, 0);
@@ -88,16 +92,19 @@ MOEWAY_DEVICE void assign_by_priority(const Router& router) {
       count >= share.num_kept ? lowest |= bit : num_above = count;
     }
 
-    for (u32 first = 0, row = share.first_row, ties = share.num_kept - num_above; first < size; first += kLanes) {
+    for (u32 first = 0, row = share.first_row, ties = share.num_kept - num_above; first < size;
+         first += kLanes) {
       const bool exists = first + lane_idx() < size;
       const Candidate candidate = exists ? list[first + lane_idx()] : Candidate{};
       const bool is_tied = exists && candidate.priority == lowest;
       const u64 tied = ballot(is_tied);
       const bool stays = candidate.priority > lowest || (is_tied && num_lanes_before(tied) < ties);
       const u64 staying = ballot(stays);
-      const Slot to = {i32(bucket / router.args.buckets_per_rank), i32(row + num_lanes_before(staying))};
+      const Slot to = {i32(bucket / router.args.buckets_per_rank),
+                       i32(row + num_lanes_before(staying))};
       if (exists) {
-        for_each_slot(router, candidate.token, queue, [&](u32 slot) { give_row(router, slot, stays ? to : kNowhere); });
+        for_each_slot(router, candidate.token, queue,
+                      [&](u32 slot) { give_row(router, slot, stays ? to : kNowhere); });
       }
       row += __builtin_popcountll(staying);
       ties = saturating_sub(ties, __builtin_popcountll(tied));

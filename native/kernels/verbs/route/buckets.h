@@ -65,7 +65,8 @@ MOEWAY_DEVICE void share_between_replicas(const Router& router) {
   });
 }
 
-// An amount and an index in one word. The largest has the largest amount, and then the lowest index.
+// An amount and an index in one word. The largest has the largest amount, and then the lowest
+// index.
 struct Bid {
   u64 word = 0;
 

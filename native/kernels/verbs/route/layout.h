@@ -33,7 +33,8 @@ MOEWAY_DEVICE bool trims(const RouteArgs& args) {
          (args.on_overflow == Overflow::Error && args.flags_faults);
 }
 
-// Those of a rank's `count` entries, which start at `position` of the queue, that lie before `bound`.
+// Those of a rank's `count` entries, which start at `position` of the queue, that lie before
+// `bound`.
 MOEWAY_DEVICE u32 num_before(u32 bound, u32 position, u32 count) {
   return min<u32>(saturating_sub(bound, position), count);
 }
@@ -43,13 +44,15 @@ template <class Visit>
 MOEWAY_DEVICE void for_each_sender(const Router& router, const Bucket& bucket, Visit visit) {
   for (u32 sender = 0, position = 0; sender < router.team.num_ranks(); ++sender) {
     const u32 count = router.of(sender).counts()[bucket.queue];
-    visit(sender, num_before(bucket.end, position, count) - num_before(bucket.begin, position, count));
+    visit(sender,
+          num_before(bucket.end, position, count) - num_before(bucket.begin, position, count));
     position += count;
   }
 }
 
 // This rank's share of a bucket that has `num_rows` from `first_row` on.
-MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 first_row, u32 num_rows) {
+MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 first_row,
+                             u32 num_rows) {
   if (bucket.queue == kNone) return {};
   const u32 position = router.own().queues()[bucket.queue].before;
   const u32 count = router.own().counts()[bucket.queue];
@@ -97,7 +100,8 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
     const bool exists = local < args.buckets_per_rank;
     const Bucket bucket = exists ? own.buckets()[idx] : Bucket{};
     const u64 are_cut = ballot(router.num_blocks(bucket) > cut.level);
-    const u32 num_blocks = cut.apply(router.num_blocks(bucket), num_cut + num_lanes_before(are_cut));
+    const u32 num_blocks =
+        cut.apply(router.num_blocks(bucket), num_cut + num_lanes_before(are_cut));
     const u32 end_block = used + running_sum(num_blocks);
     used = from_lane(end_block, kLanes - 1);
     num_cut += __builtin_popcountll(are_cut);

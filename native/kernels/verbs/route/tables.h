@@ -32,8 +32,8 @@ struct Candidate {
   u32 priority;
 };
 
-// The tables in one rank's staging area. A queue has one bit for each token, so a repeated id counts
-// once, and a token's place among the rank's entries is the number of bits before its own.
+// The tables in one rank's staging area. A queue has one bit for each token, so a repeated id
+// counts once, and a token's place among the rank's entries is the number of bits before its own.
 class Tables {
  public:
   MOEWAY_DEVICE Tables(const RouteArgs& args, u8* staging) : args_(args), staging_(staging) {}
