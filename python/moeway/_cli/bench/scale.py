@@ -1,5 +1,6 @@
 """More ranks than one machine can run: bytes and memory by calculation, and planning measured."""
 
+import dataclasses
 import math
 from collections.abc import Iterator
 
@@ -19,7 +20,8 @@ _NOTE = (
     "records, slots and weights) are what it sends to other hosts, and 'direct' what its rows\n"
     "would be with a copy for each rank. 'heap' is the memory that the larger of the two verbs\n"
     "touches, and 'room' what that takes of MOEWAY_HEAP_SIZE. Planning is measured; a growth of 1\n"
-    "is linear in the ranks, and less is better."
+    "is linear in the ranks, and less is better. With spares, half the rows want a fifth of the\n"
+    "experts, and every rank is brought to the mean."
 )
 
 
@@ -30,12 +32,12 @@ def run(options: Options) -> Iterator[Table]:
         seconds = {}
         for idx, num_ranks in enumerate(RANKS):
             progress(f"planning, {name}, {num_ranks} ranks")
-            seconds[idx] = _time_planning(SHAPES[name], num_ranks, options.rounds)
+            seconds[idx], lending = _time_planning(SHAPES[name], num_ranks, options.rounds)
             row = {"shape": name, "ranks": num_ranks, **_calculate(SHAPES[name], num_ranks)}
             row["planning µs"] = 1e6 * seconds[idx]
             if idx:
                 row["growth"] = seconds[idx] / seconds[idx - 1] / (num_ranks / RANKS[idx - 1])
-            rows.append(row)
+            rows.append({**row, "with spares µs": 1e6 * lending, "ratio": lending / seconds[idx]})
     yield Table("scale", f"Hosts of {RANKS_PER_HOST} ranks", rows, _NOTE)
 
 
@@ -65,10 +67,19 @@ def _calculate(shape: Shape, num_ranks: int) -> Row:
     }
 
 
-def _time_planning(shape: Shape, num_ranks: int, rounds: int) -> float:
+def _time_planning(shape: Shape, num_ranks: int, rounds: int) -> tuple[float, float]:
+    """The best seconds of a plain plan for uniform ids, and of one with spares for skewed ids."""
     num_tokens, _, top_k, num_experts = shape
-    capacity = 2 * num_tokens * top_k
-    config = Config(("ep",), num_ranks, num_experts, capacity, 1, "expert", "error", "native")
-    ids = np.random.default_rng(0).integers(0, num_experts, (num_ranks, num_tokens * top_k))
-    packed = config.pack(1)
-    return _native.time_planning(packed, ids.tolist(), top_k, RANKS_PER_HOST, 10 * rounds)
+    rng, num_slots = np.random.default_rng(0), num_tokens * top_k
+    plain = Config(("ep",), num_ranks, num_experts, 2 * num_slots, 1, "expert", "error", "native")
+    lending = dataclasses.replace(plain, capacity=num_slots, num_spares=plain.num_owned)
+    uniform = rng.integers(0, num_experts, (num_ranks, num_slots))
+    popularity = np.where(np.arange(num_experts) < num_experts // 5, 4.0, 1.0)
+    draws = rng.exponential(1 / popularity, (num_ranks, num_tokens, num_experts))
+    skewed = draws.argsort()[..., :top_k].reshape(uniform.shape)
+    cases = [(plain.pack(1), uniform.tolist()), (lending.pack(1), skewed.tolist())]
+    turns = [
+        [_native.time_planning(*case, top_k, RANKS_PER_HOST, 10) for case in cases]
+        for _ in range(rounds)
+    ]
+    return min(turn[0] for turn in turns), min(turn[1] for turn in turns)

@@ -18,8 +18,6 @@ from moeway._cli.bench.workload import AXIS, SHAPES, Options, Shape, Workload, w
 #: The table that the chart draws.
 HEADLINE = "threads_2_ranks"
 PEERS = {"all_gather": peers.with_all_gather, "all_to_all": peers.with_all_to_all}
-#: The experts that a real model chose for a real text: `[tokens, 8]` of 32.
-REAL_ROUTING = Path(__file__).with_name("granite_routing.npy")
 
 
 def run(options: Options) -> Iterator[Table]:
@@ -57,7 +55,7 @@ def forward(name: str, rounds: int) -> Row:
 
 def skew(_name: str, rounds: int) -> Row:
     """The same with the routing and the sizes of granite-3.1-1b-a400m."""
-    ids, num_ranks = np.load(REAL_ROUTING), jax.device_count()
+    ids, num_ranks = np.load(workload.REAL_ROUTING), jax.device_count()
     shape = Shape(len(ids) // num_ranks, 1024, ids.shape[1], 32)
     work = workload.make(shape, jax.devices(), ids[: num_ranks * shape.num_tokens].astype(int))
     load = np.bincount(ids.ravel(), minlength=shape.num_experts)

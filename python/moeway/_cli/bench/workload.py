@@ -7,6 +7,7 @@ identity expert passes them on, and each token gets back the weighted sum of its
 import dataclasses
 import functools
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,8 @@ SLACK = 1.25
 #: The round trips of one launch. With one, fresh pages would cost more than the work, whereas a
 #: model pays for them once.
 LAYERS = 8
+#: The experts that a real model chose for a real text: `[tokens, 8]` of 32.
+REAL_ROUTING = Path(__file__).with_name("granite_routing.npy")
 
 
 class Shape(NamedTuple):
@@ -150,6 +153,12 @@ def check(got: jax.Array, want: jax.Array, tolerance: float) -> None:
 def expert(rows: jax.Array) -> jax.Array:
     """The identity, in a form that XLA cannot see through."""
     return jax.lax.optimization_barrier(rows)
+
+
+def swiglu(params: Any, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    """A real expert, of three matrices."""
+    gate, up = (moeway.grouped_matmul(rows, w, group_sizes) for w in params[:2])
+    return moeway.grouped_matmul(jax.nn.silu(gate) * up, params[2], group_sizes)
 
 
 def with_moeway(
