@@ -1,4 +1,5 @@
-"""Checks the spread model against a dense run on one device, and measures each wire format."""
+"""Checks the spread model against a dense run on one device, with spares and a placement too, and
+measures each wire format."""
 
 import sys
 
@@ -7,7 +8,7 @@ import numpy as np
 import options
 from checkpoint import AXIS, Checkpoint
 from jax.sharding import Mesh
-from model import Model, Stopwatch, dense_experts, spread_experts
+from model import Model, Stopwatch, dense_experts, load_of, place_experts, spread_experts
 
 #: The largest difference in a logit, relative to the largest logit, that rounding explains.
 TOLERANCE = 1e-4
@@ -49,19 +50,36 @@ def main() -> int:
         for wire in (None, "fp8", "fp4")
     }
     answer = generate(f"moeway, on {args.ranks} ranks", models[None], prompt, args.max_tokens)
-    logits = {wire: model.logits(prompt + dense_answer) for wire, model in models.items()}
+    tokens, answers = prompt + dense_answer, {None: answer}
+    logits = {wire: model.logits(tokens) for wire, model in models.items()}
+
+    def try_balanced(name: str, **options: int) -> None:
+        model = Model(config, weights, mesh, spread_experts(mesh, backend=args.backend, **options))
+        answers[name] = generate(f"with {name}", model, prompt, args.max_tokens)
+        logits[name] = model.logits(tokens)
+
+    num_local = config.num_local_experts // mesh.size
+    try_balanced("spares", spares=num_local)
+    _, choices = models[None].forward(prompt, models[None].new_caches(len(prompt)))
+    for layer, ids in zip(weights["layers"], choices, strict=True):
+        load = load_of(mesh, np.asarray(ids), config.num_local_experts)
+        place_experts(mesh, layer, load.suggested_placement(num_local + 1))
+    try_balanced("placement")
     if args.save:
-        tokens = prompt + dense_answer
         np.savez(args.save, prompt=prompt, answer=answer, tokens=tokens, logits=logits[None])
 
     print(f"\n{checkpoint.tokenizer.decode(answer)}\n")
     print(f"Differences from the dense logits, the largest of which is {np.abs(want).max():.1f}:")
-    print(f"{'wire':<6}{'largest':>10}{'RMS':>10}{'mean KL':>10}   same best token")
-    for wire, got in logits.items():
-        print(f"{wire!s:<6}{differences(got, want)}")
-    if answer != dense_answer:
-        print(f"FAILED: the dense model says: {checkpoint.tokenizer.decode(dense_answer)}")
-    elif not np.abs(logits[None] - want).max() <= TOLERANCE * np.abs(want).max():
+    print(f"{'option':<10}{'largest':>10}{'RMS':>10}{'mean KL':>10}   same best token")
+    for name, got in logits.items():
+        print(f"{name!s:<10}{differences(got, want)}")
+    if unlike := [name for name, got in answers.items() if got != dense_answer]:
+        print(
+            f"FAILED with {unlike}: the dense model says: {checkpoint.tokenizer.decode(dense_answer)}"
+        )
+    elif not all(
+        np.abs(logits[name] - want).max() <= TOLERANCE * np.abs(want).max() for name in answers
+    ):
         print("FAILED: the logits differ by more than rounding.")
     else:
         print("OK: the same text, and the same logits within rounding.")

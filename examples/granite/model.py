@@ -32,9 +32,31 @@ def spread_experts(
 
     def experts(w: Weights, x: jax.Array, ids: jax.Array, gates: jax.Array) -> jax.Array:
         params = w["up"], w["down"]
-        return moeway.moe(on_rank, params, x, ids, gates, axis_name=AXIS, mesh=mesh, **options)
+        where = {"axis_name": AXIS, "mesh": mesh, "placement": w.get("placement")}
+        num_experts = w["router"].shape[1]
+        return moeway.moe(
+            on_rank, params, x, ids, gates, num_experts=num_experts, **where, **options
+        )
 
     return experts
+
+
+def load_of(mesh: Mesh, ids: np.ndarray, num_experts: int, **options: Any) -> moeway.Load:
+    """The load that a layer's choices give the ranks. `options` go to `moeway.route`."""
+
+    @jax.shard_map(mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
+    def route(ids: jax.Array) -> moeway.Routing:
+        return moeway.route(ids, num_experts=num_experts, axis_name=AXIS, **options)
+
+    ids = np.pad(ids.astype(np.int32), [(0, -len(ids) % mesh.size), (0, 0)], constant_values=-1)
+    return moeway.expert_load(jax.jit(route)(ids))
+
+
+def place_experts(mesh: Mesh, w: Weights, table: np.ndarray) -> None:
+    """Rearranges a layer's experts as a placement says, and keeps the table with them."""
+    for name in "up", "down":
+        w[name] = jax.device_put(np.asarray(w[name])[table.ravel()], w[name].sharding)
+    w["placement"] = jax.device_put(table, NamedSharding(mesh, P()))
 
 
 def dense_experts(w: Weights, x: jax.Array, ids: jax.Array, gates: jax.Array) -> jax.Array:

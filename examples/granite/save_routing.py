@@ -2,14 +2,10 @@
 
 from pathlib import Path
 
-import jax
 import numpy as np
 import options
-from checkpoint import AXIS, Checkpoint
-from jax.sharding import PartitionSpec as P
-from model import Model, spread_experts
-
-import moeway
+from checkpoint import Checkpoint
+from model import Model, load_of, spread_experts
 
 
 def main() -> None:
@@ -18,7 +14,9 @@ def main() -> None:
     parser.add_argument("output", type=Path, help="the .npy file to write")
     parser.add_argument("--tokens", type=options.positive, default=2048)
     parser.add_argument("--layer", type=int, help="by default, the layer of median skew")
-    parser.add_argument("--plot", type=Path, help="draw that layer's load to this image")
+    parser.add_argument(
+        "--plot", type=Path, help="draw that layer's load, with spares, to this image"
+    )
     args = parser.parse_args()
     mesh, checkpoint = options.start(args.ranks), Checkpoint(args.model)
     config = checkpoint.config
@@ -40,11 +38,8 @@ def main() -> None:
     )
     np.save(args.output, choices[layer])
 
-    @jax.shard_map(mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS))
-    def route(ids: jax.Array) -> moeway.Routing:
-        return moeway.route(ids, num_experts=config.num_local_experts, axis_name=AXIS)
-
-    load = moeway.expert_load(jax.jit(route)(choices[layer]))
+    num_experts = config.num_local_experts
+    load = load_of(mesh, choices[layer], num_experts, spares=num_experts // mesh.size)
     print(f"Saved layer {layer} to {args.output}.\n{load}")
     if args.plot:
         load.plot(args.plot)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +33,8 @@ class Sizes:
     vocabulary: int = 256
 
 
-def spread_experts(capacity: int, wire: str | None = None, backend: str = "auto") -> Experts:
-    """Experts spread over the axis "ep". A rank drops the rows past its capacity."""
+def spread_experts(**options: Any) -> Experts:
+    """Experts spread over the axis "ep". `options` go to `moeway.moe`."""
 
     def on_rank(params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
         up, down = params
@@ -48,15 +49,12 @@ def spread_experts(capacity: int, wire: str | None = None, backend: str = "auto"
         gates,
         axis_name="ep",
         token_spec=BATCH_SPEC,
-        capacity=capacity,
-        on_overflow="drop",
-        wire=wire,
-        backend=backend,
         return_routing=True,
+        **options,
     )
 
 
-def dense_experts(capacity: int, num_groups: int, num_ranks: int) -> Experts:
+def dense_experts(capacity: float, num_groups: int, num_ranks: int) -> Experts:
     """The reference, without moeway: every expert computes every token, with the same drops."""
 
     def experts(
@@ -82,6 +80,11 @@ def balance_loss(probabilities: jax.Array, ids: jax.Array) -> jax.Array:
     return num_experts * (shares * probabilities.mean((0, 1))).sum()
 
 
+def collapse_loss(probabilities: jax.Array) -> jax.Array:
+    """The opposite: 0 when every token is sure of the first two experts, which share a rank."""
+    return -jnp.log(probabilities[..., :2].sum(-1)).mean()
+
+
 class Block(nnx.Module):
     """Causal attention, then a mixture of experts."""
 
@@ -99,13 +102,17 @@ class Block(nnx.Module):
 
     def __call__(
         self, x: jax.Array, experts: Experts
-    ) -> tuple[jax.Array, tuple[jax.Array, moeway.Routing | None]]:
+    ) -> tuple[jax.Array, tuple[dict[str, jax.Array], moeway.Routing | None]]:
         x += self.attention(self.attention_norm(x), mask=jnp.tri(x.shape[1], dtype=bool))
         normed = self.experts_norm(x)
         probabilities = jax.nn.softmax(self.router(normed))
         gates, ids = jax.lax.top_k(probabilities, self.top_k)
         out, routing = experts((self.up[...], self.down[...]), normed, ids, gates)
-        return x + out, (balance_loss(probabilities, ids), routing)
+        losses = {
+            "balance": balance_loss(probabilities, ids),
+            "collapse": collapse_loss(probabilities),
+        }
+        return x + out, (losses, routing)
 
 
 class LanguageModel(nnx.Module):
@@ -121,8 +128,8 @@ class LanguageModel(nnx.Module):
 
     def __call__(
         self, tokens: jax.Array, experts: Experts
-    ) -> tuple[jax.Array, jax.Array, moeway.Routing | None]:
-        """The logits, the mean load-balancing loss, and the routings of all layers, stacked."""
+    ) -> tuple[jax.Array, dict[str, jax.Array], moeway.Routing | None]:
+        """The logits, the routers' mean losses, and the routings of all layers, stacked."""
         structure, stacked = nnx.split(self.blocks)
 
         @jax.checkpoint
@@ -130,5 +137,5 @@ class LanguageModel(nnx.Module):
             return nnx.merge(structure, state)(x, experts)
 
         x = self.bytes(tokens) + self.positions.embedding[...]
-        x, (balance, routing) = jax.lax.scan(run_block, x, stacked)
-        return self.bytes.attend(self.norm(x)), balance.mean(), routing
+        x, (losses, routing) = jax.lax.scan(run_block, x, stacked)
+        return self.bytes.attend(self.norm(x)), jax.tree.map(jnp.mean, losses), routing

@@ -19,7 +19,7 @@ from model import BATCH_SPEC, Experts, LanguageModel, Sizes, dense_experts, spre
 import moeway
 
 SEQUENCES_PER_DEVICE = 4
-BALANCE_WEIGHT = 0.02
+ROUTER_LOSS_WEIGHT = 0.02
 #: How far the two losses may part. Once rounding flips one choice of expert, they drift.
 TOLERANCE = 0.01
 
@@ -31,7 +31,7 @@ def sample(text: bytes, num_steps: int, num_sequences: int, length: int) -> np.n
 
 
 def train(
-    model: LanguageModel, experts: Experts, batches: np.ndarray, mesh: Mesh
+    model: LanguageModel, experts: Experts, router: str, batches: np.ndarray, mesh: Mesh
 ) -> Iterator[tuple[float, moeway.Routing | None]]:
     """Yields the loss and the routing of each step. `model` keeps its starting parameters."""
     structure, params = nnx.split(model)
@@ -45,9 +45,9 @@ def train(
         return NamedSharding(mesh, P(None, "ep") if is_expert else P())
 
     def objective(params: nnx.State, batch: jax.Array) -> tuple[jax.Array, Any]:
-        logits, balance, routing = nnx.merge(structure, params)(batch[:, :-1], experts)
+        logits, router_losses, routing = nnx.merge(structure, params)(batch[:, :-1], experts)
         loss = optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-        return loss + BALANCE_WEIGHT * balance, (loss, routing)
+        return loss + ROUTER_LOSS_WEIGHT * router_losses[router], (loss, routing)
 
     def step(state: Any, batch: jax.Array) -> tuple[Any, Any]:
         params, moments = state
@@ -75,6 +75,10 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--dp", type=int, default=2, help="expert groups (default: 2)")
     parser.add_argument("--ep", type=int, default=2, choices=[1, 2, 4, 8], help="ranks of a group")
     parser.add_argument("--capacity-factor", type=float, default=1.1, help="of the average load")
+    parser.add_argument("--spares", action="store_true", help="lend experts, and drop nothing")
+    parser.add_argument(
+        "--router", choices=["balance", "collapse"], default="balance", help="what its loss rewards"
+    )
     parser.add_argument("--wire", choices=["fp8", "fp4"], help="quantise the rows that travel")
     parser.add_argument("--backend", choices=["auto", "native", "xla"], default="auto")
     parser.add_argument("--text", type=Path, help="by default, Python's own help topics")
@@ -100,14 +104,19 @@ def main() -> int:
     text = args.text.read_bytes() if args.text else "".join(topics.values()).encode()
     batches = sample(text, args.steps, SEQUENCES_PER_DEVICE * num_devices, sizes.length)
     capacity = math.ceil(args.capacity_factor * SEQUENCES_PER_DEVICE * sizes.length * sizes.top_k)
+    bounds = {"capacity": capacity, "on_overflow": "drop"}
+    if args.spares:
+        bounds = {"spares": sizes.num_experts // args.ep}
+    spread = spread_experts(wire=args.wire, backend=args.backend, **bounds)
+    dense = dense_experts(math.inf if args.spares else capacity, args.dp, args.ep)
     model = nnx.jit(LanguageModel, static_argnums=(0, 1))(sizes, 0)
     runs = zip(
-        train(model, spread_experts(capacity, args.wire, args.backend), batches, mesh),
-        train(model, dense_experts(capacity, args.dp, args.ep), batches, alone),
+        train(model, spread, args.router, batches, mesh),
+        train(model, dense, args.router, batches, alone),
         strict=True,
     )
 
-    print(f"{'step':>5}{'loss':>10}{'dense':>10}{'imbalance':>11}{'dropped':>9}")
+    print(f"{'step':>5}{'loss':>10}{'dense':>10}{'skew':>7}{'imbalance':>11}{'dropped':>9}")
     gaps, recent = [], []
     for idx, ((loss, routing), (dense_loss, _)) in enumerate(runs, 1):
         gaps.append(abs(loss / dense_loss - 1))
@@ -115,8 +124,8 @@ def main() -> int:
         if idx % 10 == 0 or idx in (1, args.steps):
             load = moeway.expert_load(recent)
             dropped = load.dropped.sum() / load.demand.sum()
-            row = f"{idx:>5}{loss:>10.5f}{dense_loss:>10.5f}{load.imbalance:>11.2f}{dropped:>9.1%}"
-            print(row, flush=True)
+            row = f"{idx:>5}{loss:>10.5f}{dense_loss:>10.5f}{load.imbalance_before:>7.2f}"
+            print(f"{row}{load.imbalance:>11.2f}{dropped:>9.1%}", flush=True)
     print(f"\nThe load of the last {len(recent)} steps:\n{load}\n")
     if args.plot:
         load.plot(args.plot)

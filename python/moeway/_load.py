@@ -63,7 +63,8 @@ class Load:
     def suggested_capacity(self, *, headroom: float = 1.1, quantile: float = 1.0) -> int:
         """A capacity for `route` that holds a share `quantile` of the exchanges, times `headroom`.
 
-        Other inputs may need more: only `capacity=None` can never overflow.
+        Other inputs may need more: only `capacity=None` can never overflow. With spares, ranks are
+        filled to the capacity before they lend, so this says little.
         """
         if not 1 <= headroom < math.inf:
             raise ValueError(f"headroom must be at least 1, not {headroom}")
@@ -92,11 +93,12 @@ class Load:
     def __str__(self) -> str:
         num_exchanges, num_ranks = self.demand.shape
         share = self.dropped.sum() / max(self.demand.sum(), 1)
+        advice = f"; suggested: {self.suggested_capacity()}"
         lines = {
             "exchanges": f"{num_exchanges}, of {num_ranks} ranks each",
             "demand of a rank": f"{self.demand.mean():.1f} rows on average, {self.demand.max()} "
             f"at most; imbalance {self.imbalance:.2f}",
-            "capacity": f"{self.capacity} rows; suggested: {self.suggested_capacity()}",
+            "capacity": f"{self.capacity} rows{advice if self.borrowed is None else ''}",
             "dropped": f"{self.dropped.sum()} rows ({share:.2%})",
         }
         if self.demand_before is not None:
@@ -131,9 +133,9 @@ class Load:
         for axes in figure.axes:
             axes.locator_params(axis="x", integer=True)
             axes.spines[["top", "right"]].set_visible(False)
-            axes.margins(x=0.02, y=0.3)
+            axes.margins(x=0.02, y=0.4)
             axes.legend(
-                loc="upper center", ncols=3, columnspacing=1, frameon=False, fontsize="small"
+                loc="upper center", ncols=2, columnspacing=1, frameon=False, fontsize="small"
             )
         if path is not None:
             figure.savefig(path)
@@ -159,7 +161,8 @@ class Load:
         if dropped.any():
             axes.bar(ranks, dropped, width, bottom=kept, color="#d1495b", label="dropped")
         axes.plot(ranks, self.demand.max(axis=0), "k_", markersize=12, label="most")
-        axes.axhline(suggested, color="#2a9d8f", linestyle="--", label=f"suggested {suggested}")
+        if self.borrowed is None:
+            axes.axhline(suggested, color="#2a9d8f", linestyle="--", label=f"suggested {suggested}")
         # A worst-case capacity would flatten the bars.
         if self.capacity <= 2 * suggested:
             axes.axhline(self.capacity, color="#d1495b", label=f"capacity {self.capacity}")

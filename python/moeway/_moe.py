@@ -69,7 +69,7 @@ def moe(
     - `priority` has the shape of `expert_ids`.
     - `on_overflow="repeat"` gives the rows that did not fit further rounds, so nothing is lost.
       The capacity is that of one round, by default with `capacity_factor=1.25`. `expert_fn` must
-      treat each row on its own.
+      treat each row on its own. `jax.grad` works, but `jax.jvp` and a `grad` of a `grad` do not.
 
     Args:
         expert_fn: `expert_fn(params, rows, group_sizes)` gives `[capacity, ...]` from one rank's

@@ -6,10 +6,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import ad
 
 from moeway._config import accumulator
 from moeway._jax.compat import unify, usual_promotion, varying_axes
 from moeway._routing import Routing, made_here
+
+#: Takes the arrays that a layer reads and the first row of a round, and gives that round's sums.
+Round = Callable[[list[Any], jax.Array], jax.Array]
 
 
 def sum_rounds(
@@ -26,32 +32,81 @@ def sum_rounds(
     size = config.capacity // config.num_rounds
     # An input's gradient is then summed over the devices once, and not in every round.
     inputs = jax.tree.map(lambda x: unify([x], varying_axes(peak))[0], inputs)
-    first = layer(inputs, _part(routing, 0, size))
-    wide = accumulator(first.dtype)
+    # Tracing makes an argument of every array that the layer reads, even through a closure.
+    traced = jax.make_jaxpr(lambda start: layer(inputs, _part(routing, start, size)))(peak[0])
+    (result,) = traced.out_avals
 
-    @jax.checkpoint
-    def one_round(inputs: Any, start: jax.Array) -> jax.Array:
-        def run() -> jax.Array:
-            return layer(inputs, _part(routing, start, size))
+    def one_round(arrays: list[Any], start: jax.Array) -> jax.Array:
+        return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, arrays))(start)[0]
 
-        return jax.lax.cond(peak[0] > start, run, lambda: jnp.zeros_like(first))
+    wide = accumulator(result.dtype)
+    zeros = ad.zeros_like_aval(result.update(dtype=wide))
+    later, arrays, start = _later_rounds(one_round, size, list(traced.consts), peak[0], zeros)
+    return (one_round(arrays, start).astype(wide) + later).astype(result.dtype)
 
-    @jax.checkpoint
-    def with_later_rounds(inputs: Any, first: jax.Array) -> jax.Array:
-        def add(total: jax.Array, start: jax.Array) -> tuple[jax.Array, None]:
-            return total + one_round(inputs, start).astype(wide), None
 
-        def run() -> jax.Array:
-            starts = jnp.arange(1, config.num_rounds, dtype=jnp.int32) * size
-            return jax.lax.scan(add, first.astype(wide), starts)[0].astype(first.dtype)
+def _fold(step: Callable[[Any, jax.Array], Any], value: Any, size: int, peak: jax.Array) -> Any:
+    """Applies `step(value, first row)` for each round after the first. It also gives the row 0,
+    in a form that makes XLA wait for the loop."""
 
-        return jax.lax.cond(peak[0] > size, run, lambda: first)
+    def advance(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        return state[0] + size, step(state[1], state[0])
 
-    return with_later_rounds(inputs, first)
+    state = jnp.full_like(peak, size), value
+    end, value = jax.lax.while_loop(lambda state: state[0] < peak, advance, state)
+    return value, jnp.minimum(end, 0)
+
+
+def _add_rounds(
+    one_round: Round, size: int, arrays: list[Any], peak: jax.Array, total: jax.Array
+) -> tuple[jax.Array, list[Any], jax.Array]:
+    """The sum of the later rounds, and then the arguments for the first.
+
+    Those pass through here so that the first round runs last, and its backward pass first. What it
+    keeps between the two is then never in memory beside another round, and the other rounds add
+    their gradients to its own in place.
+    """
+
+    def add(total: jax.Array, start: jax.Array) -> jax.Array:
+        return total + one_round(arrays, start).astype(total.dtype)
+
+    total, start = _fold(add, total, size, peak)
+    return total, arrays, start
+
+
+def _forward(one_round: Round, size: int, *primals: Any) -> tuple[Any, Any]:
+    arrays, peak, total = custom_vjp_primal_tree_values(primals)
+    moving = {idx: () for idx, primal in enumerate(primals[0]) if primal.perturbed}
+    return _add_rounds(one_round, size, arrays, peak, total), (arrays, peak, moving)
+
+
+def _backward(one_round: Round, size: int, saved: Any, cotangents: Any) -> tuple[Any, None, None]:
+    arrays, peak, moving = saved
+    values = {idx: arrays[idx] for idx in moving if jnp.issubdtype(arrays[idx].dtype, jnp.inexact)}
+    to_total = _instantiated(cotangents[0])
+
+    def add(gradients: dict[int, Any], start: jax.Array) -> dict[int, Any]:
+        def this_round(values: dict[int, Any]) -> jax.Array:
+            merged = [values.get(idx, x) for idx, x in enumerate(arrays)]
+            return one_round(merged, start).astype(to_total.dtype)
+
+        return jax.tree.map(jnp.add, gradients, *jax.vjp(this_round, values)[1](to_total))
+
+    gradients = {idx: _instantiated(cotangents[1][idx]) for idx in values}
+    gradients, _ = _fold(add, gradients, size, peak)
+    return [gradients.get(idx) for idx in range(len(arrays))], None, None
+
+
+def _instantiated(cotangent: Any) -> jax.Array:
+    return ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent
+
+
+_later_rounds = jax.custom_vjp(_add_rounds, nondiff_argnums=(0, 1))
+_later_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @usual_promotion()
-def _part(routing: Routing, start: jax.Array | int, size: int) -> Routing:
+def _part(routing: Routing, start: jax.Array, size: int) -> Routing:
     """The routing of the rows from `start` to `start + size` of every rank."""
     assert routing.group_sizes is not None
     assert routing.expert is not None

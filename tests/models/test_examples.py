@@ -85,6 +85,7 @@ def test_granite_matches_its_dense_form_and_its_cache_changes_nothing(tiny, tmp_
     options = "--model", tiny, "--max-tokens", 8, "w1 w2 w3 w4"
     output = run("granite/compare.py", "--save", tmp_path / "run.npz", *options)
     errors = {row[0]: float(row[1]) for row in re.findall(r"^(None|fp8|fp4) +(\S+)", output, re.M)}
+    assert re.search(r"^spares .*^placement .*^OK", output, re.M | re.S)
     assert 100 * errors["None"] < errors["fp8"] < errors["fp4"]
 
     # The answer was decoded through the cache, and the logits come from one pass over all tokens.
@@ -103,15 +104,31 @@ def test_granite_saves_a_routing(tiny, tmp_path):
     )
     ids = np.load(tmp_path / "ids.npy")
     assert (ids.dtype, ids.shape) == (np.uint8, (40, 3))
-    assert f"{np.bincount(ids.ravel() // 4).max()} at most" in output
+    assert f"{np.bincount(ids.ravel() // 4).max()} rows at most" in output
+
+
+def train(*options):
+    """The columns of the table that it prints, once the losses have been compared."""
+    rows = re.findall(
+        r"^ +(\d+) +(\S+) +(\S+) +(\S+) +(\S+) +(\S+)%$", run("train/train.py", *options), re.M
+    )
+    steps, losses, dense_losses, *load = np.float64(rows).T
+    assert losses[-1] < 0.6 * losses[0]
+    np.testing.assert_allclose(losses[:2], dense_losses[:2], rtol=1e-4)
+    np.testing.assert_allclose(losses, dense_losses, rtol=1e-2)
+    return steps, *load
 
 
 def test_training_follows_the_dense_model_for_100_steps():
-    output = run("train/train.py")
-    rows = np.float64(re.findall(r"^ +(\d+) +(\S+) +(\S+) +\S+ +(\S+)%$", output, re.M))
-    steps, losses, dense_losses, dropped = rows.T
+    steps, _, _, dropped = train()
     assert steps[-1] == 100
-    assert losses[-1] < 0.6 * losses[0]
     assert dropped.max() > 1
-    np.testing.assert_allclose(losses[:2], dense_losses[:2], rtol=1e-4)
-    np.testing.assert_allclose(losses, dense_losses, rtol=1e-2)
+
+
+def test_with_spares_training_follows_the_dense_model_while_the_router_collapses():
+    _, skew, imbalance, dropped = train(
+        "--router=collapse", "--spares", "--dp=1", "--ep=4", "--steps=40"
+    )
+    assert skew[0] < 2 < 3.5 < skew[-1]
+    assert (imbalance == 1).all()
+    assert not dropped.any()

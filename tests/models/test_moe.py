@@ -1,5 +1,6 @@
 """`moeway.moe`, against a dense layer."""
 
+import functools
 import re
 
 import jax
@@ -243,6 +244,35 @@ def test_no_token_is_lost_beside_data_and_tensor_axes(options, axis_type):
     with jax.set_mesh(mesh):
         got = jax.jit(jax.grad(loss, (0, 1, 2)))(w, x, gain)
     model.assert_close(jax.device_get(got), jax.grad(dense_loss, (0, 1, 2))(w, x, gain))
+
+
+@pytest.mark.parametrize("around", ["jit", "checkpoint in scan", "vmap", "jvp"])
+def test_rounds_have_the_gradients_of_what_the_experts_close_over(around):
+    mesh, (w, x, ids, weights) = harness.mesh(ep=2), operands(6)
+
+    def loss(options, gain, x):
+        power, key = (gain > 0).astype(int), jax.random.key((gain > 0).astype(int))
+
+        def scaled(w, rows, group_sizes):
+            return experts(w, rows, group_sizes) * gain * power * jax.random.uniform(key)
+
+        return (
+            moeway.moe(scaled, w, x, ids, weights, axis_name="ep", mesh=mesh, **options) ** 2
+        ).sum()
+
+    def gradients(**options):
+        fn = one = functools.partial(loss, options)
+        if around == "checkpoint in scan":
+            step = jax.checkpoint(lambda gain, x: (gain + one(gain, x) / 100, None))
+            fn = jax.jit(lambda gain, x: jax.lax.scan(step, gain, jnp.stack([x, x / 2]))[0])
+        gradient = jax.jit(jax.grad(jax.jit(fn), (0, 1)))
+        if around == "vmap":
+            return jax.vmap(gradient, (0, None))(jnp.array([1.0, 2.0]), x)
+        if around == "jvp":
+            return jax.jvp(gradient, (2.0, x), (1.0, x))[1]
+        return gradient(jnp.float32(2), x)
+
+    model.assert_close(gradients(on_overflow="repeat", capacity=3), gradients())
 
 
 def test_a_call_that_fits_runs_the_experts_once_and_one_that_does_not_as_often_as_it_needs():

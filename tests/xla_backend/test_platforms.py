@@ -10,12 +10,13 @@ import pytest
 from jax._src.dispatch import runtime_tokens
 from jax._src.interpreters.mlir import ModuleContext
 from jax.sharding import PartitionSpec as P
+from xla_backend import stand_in
 
 import moeway
 from moeway._backends import lowering, xla
 from moeway._backends.xla import faults
 from moeway._cli import doctor_xla as doctor
-from support import harness, inputs, reference
+from support import harness, inputs, model, reference
 
 X, GOOD = np.ones((4, 3), np.float32), np.array([[0], [1], [0], [1]], np.int32)
 BAD_ID, TOO_MANY = (
@@ -108,6 +109,19 @@ def test_a_sum_of_many_slots_runs_as_a_loop():
 
     got = harness.run(combine, rows, ids, weights, on=harness.mesh(ep=2))
     np.testing.assert_allclose(got, reference.combine(rows, plan, weights), atol=1e-5)
+
+
+def test_wide_experts_are_fetched_in_strips_on_the_ragged_path(monkeypatch):
+    stand_in.install_primitive()
+    ragged = functools.partial(xla.exchange, ragged=True, report=faults.by_nan_alone)
+    monkeypatch.setattr(xla, "for_platform", lambda *_: ragged)
+    # Strips of 5 columns, which do not divide an expert's 36.
+    monkeypatch.setattr(xla.rows, "_STRIP_BYTES", 5 * 7 * 4)
+    x, ids, weights, experts = model.operands(0, top_k=2)
+    ids[:] = 2, 3
+    program = harness.Program(functools.partial(model.layer, spares=2, backend="xla"))
+    got = jax.jit(model.with_gradients(program.mapped))(x, ids, weights, experts)
+    model.assert_close(got, model.with_gradients(model.dense)(x, ids, weights, experts))
 
 
 def test_the_doctor_runs_a_layer_on_it(monkeypatch):

@@ -25,7 +25,7 @@ pub(super) struct Step<'a>(pub &'a Function, pub Grid, pub Args, pub bool);
 pub(super) enum Args {
     Route(Box<abi::RouteArgs>),
     Dispatch(Box<abi::DispatchArgs>),
-    Fetch(abi::FetchArgs),
+    Fetch(Box<abi::FetchArgs>),
 }
 
 impl Step<'_> {

@@ -89,7 +89,9 @@ def times(rounds: int) -> Row:
     x, weights = normal(num_tokens, SHAPE.hidden), normal(num_tokens, SHAPE.top_k)
 
     def layer(share: float, **options: Any) -> functools.partial[jax.Array]:
-        program = jax.jit(functools.partial(moeway.moe, swiglu, axis_name=AXIS, mesh=mesh, **options))
+        program = jax.jit(
+            functools.partial(moeway.moe, swiglu, axis_name=AXIS, mesh=mesh, **options)
+        )
         ids = put(_crowded(num_tokens, num_local, share))
         return functools.partial(program, params, x, ids, weights)
 
@@ -103,7 +105,10 @@ def times(rounds: int) -> Row:
         workload.check(contenders[name](), contenders["default"](), 0.02)
     best = race(contenders, rounds, workers.line_up())
     row = {f"{name} ms": time for name, time in best.items()}
-    return {**row, **{f"{name} / even": best[name] / best["even"] for name in ("default", "spares")}}
+    return {
+        **row,
+        **{f"{name} / even": best[name] / best["even"] for name in ("default", "spares")},
+    }
 
 
 def _crowded(num_tokens: int, num_local: int, share: float) -> np.ndarray:
@@ -113,4 +118,6 @@ def _crowded(num_tokens: int, num_local: int, share: float) -> np.ndarray:
     first = rng.random((num_tokens, num_local)).argsort()
     others = num_local + rng.random((num_tokens, SHAPE.num_experts - num_local)).argsort()
     slots = np.arange(top_k)
-    return np.where(slots < num_first, first[:, slots % num_local], others[:, :top_k]).astype(np.int32)
+    return np.where(slots < num_first, first[:, slots % num_local], others[:, :top_k]).astype(
+        np.int32
+    )

@@ -56,7 +56,10 @@ def _temporaries(**options: Any) -> float:
     array = functools.partial(jax.ShapeDtypeStruct, sharding=NamedSharding(mesh, P(AXIS)))
     up, down = (num_experts, hidden, EXPERT_WIDTH), (num_experts, EXPERT_WIDTH, hidden)
     params = [array(shape, jnp.bfloat16) for shape in (up, up, down)]
-    x, slots = array((NUM_RANKS * num_tokens, hidden), jnp.bfloat16), (NUM_RANKS * num_tokens, top_k)
+    x, slots = (
+        array((NUM_RANKS * num_tokens, hidden), jnp.bfloat16),
+        (NUM_RANKS * num_tokens, top_k),
+    )
 
     def both_ways(params: Any, x: Any, ids: Any, weights: Any, cotangent: Any) -> Any:
         def layer(params: Any, x: Any, weights: Any) -> Any:
