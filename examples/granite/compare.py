@@ -74,9 +74,8 @@ def main() -> int:
     for name, got in logits.items():
         print(f"{name!s:<10}{differences(got, want)}")
     if unlike := [name for name, got in answers.items() if got != dense_answer]:
-        print(
-            f"FAILED with {unlike}: the dense model says: {checkpoint.tokenizer.decode(dense_answer)}"
-        )
+        text = checkpoint.tokenizer.decode(dense_answer)
+        print(f"FAILED with {unlike}: the dense model says: {text}")
     elif not all(
         np.abs(logits[name] - want).max() <= TOLERANCE * np.abs(want).max() for name in answers
     ):

@@ -84,7 +84,7 @@ def spares(value: Any, table: Any, num_ranks: int) -> int:
 
 
 def placement(value: Any, num_ranks: int, num_experts: int) -> jax.Array:
-    """A table of experts, as int32. The entries of a JAX array are checked when the program runs."""
+    """A table of experts, as int32. Those of a JAX array are checked when the program runs."""
     if isinstance(value, list | tuple):
         if len({np.shape(row) for row in value}) > 1:
             raise ValueError("the rows of placement differ in length; fill them up with -1")

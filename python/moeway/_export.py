@@ -39,10 +39,10 @@ def _deserialize(data: bytes) -> tuple[Config]:
     return (Config(**{**fields, "axis_names": tuple(fields["axis_names"])}),)
 
 
-def _rebuild(static: tuple[Config], children: Sequence[Any]) -> Routing:
+def _rebuild(aux_data: tuple[Config], children: Sequence[Any]) -> Routing:
     if len(children) < len(_ARRAYS):
         _let_old_programs_take_new_routings()
-    return Routing(_config=static[0], **dict(zip(_ARRAYS, children, strict=False)))
+    return Routing(_config=aux_data[0], **dict(zip(_ARRAYS, children, strict=False)))
 
 
 @functools.cache
@@ -62,11 +62,11 @@ def _let_old_programs_take_new_routings() -> None:
 
     @functools.wraps(call)
     def adapt_and_call(self: Exported, *args: Any, **kwargs: Any) -> Any:
-        example = self.in_tree.unflatten([0] * self.in_tree.num_leaves)
+        example: Any = jax.tree.unflatten(self.in_tree, self.in_avals)
         expected = jax.tree.leaves(example, is_routing)
         given, tree = jax.tree.flatten((args, kwargs), is_routing)
         if len(given) == len(expected):
-            args, kwargs = tree.unflatten(map(adapt, given, expected))
+            args, kwargs = jax.tree.unflatten(tree, map(adapt, given, expected))
         return call(self, *args, **kwargs)
 
     Exported.call = adapt_and_call  # type: ignore[method-assign]

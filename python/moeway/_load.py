@@ -150,13 +150,13 @@ class Load:
         axes.set(title="Rows that reached each expert", xlabel="expert", ylabel="rows")
 
     def _plot_ranks(self, axes: Any) -> None:
-        ranks, dropped = np.arange(self.demand.shape[1]), self.dropped.mean(axis=0)
+        ranks, dropped = np.arange(self.demand.shape[1], dtype=float), self.dropped.mean(axis=0)
         kept, suggested = self.demand.mean(axis=0) - dropped, self.suggested_capacity()
         width = 0.8
         if self.demand_before is not None:
             before, width = self.demand_before.mean(axis=0), 0.4
             axes.bar(ranks - 0.2, before, width, color="#b8b8b8", label="before balancing")
-            ranks = ranks + 0.2
+            ranks += 0.2
         axes.bar(ranks, kept, width, color="#2f6690", label="kept (average)")
         if dropped.any():
             axes.bar(ranks, dropped, width, bottom=kept, color="#d1495b", label="dropped")

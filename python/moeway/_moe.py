@@ -164,7 +164,7 @@ def moe(
         out_specs=(x_spec, P((*data_axes, *expert_axes)), stats_spec),
         axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
     )(
-        tree.unflatten(place_params(leaves)),
+        jax.tree.unflatten(tree, place_params(leaves)),
         jax.tree.map(lambda a: _specs.pad(a, missing, x_axes, mesh), x),
         _specs.pad(ids, missing, token_axes, mesh, fill=-1),
         jax.tree.map(lambda a: _specs.pad(a, missing, token_axes, mesh), per_slot),
@@ -207,9 +207,8 @@ def _fetch(params: Any, dims: list[int | None], routing: Routing) -> Any:
     pairs = list(zip(names, (leaf for _, leaf in leaves), dims, strict=True))
     own = {name: jnp.moveaxis(x, dim, 0) for name, x, dim in pairs if dim is not None}
     got = fetch_experts(own, routing)
-    return tree.unflatten(
-        x if dim is None else jnp.moveaxis(got[name], 0, dim) for name, x, dim in pairs
-    )
+    fetched = [x if dim is None else jnp.moveaxis(got[name], 0, dim) for name, x, dim in pairs]
+    return jax.tree.unflatten(tree, fetched)
 
 
 def _stats(routing: Routing, token_shape: tuple[int, ...], data_axes: _specs.Axes) -> Stats:

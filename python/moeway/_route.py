@@ -75,7 +75,7 @@ def route(
     ids = _check_ids(expert_ids)
     in_rounds = on_overflow is IN_ROUNDS
     on_overflow = "error" if in_rounds else on_overflow
-    if isinstance(on_overflow, str) and on_overflow == "repeat":  # type: ignore[comparison-overlap]
+    if isinstance(on_overflow, str) and on_overflow == "repeat":
         raise ValueError('on_overflow="repeat" runs the experts again, so only moeway.moe takes it')
     _checks.option("layout", layout, Layout)
     _checks.option("on_overflow", on_overflow, OnOverflow)

@@ -142,7 +142,7 @@ def _placed(queues, table):
 
 
 def _lend(ranks, spares, limit, alignment, blocks):
-    """The rank with most room takes from the ends of the fullest groups of the one furthest over."""
+    """The rank with most room takes from the fullest groups of the one that is furthest over."""
     excess = [sum(map(blocks, groups)) - limit for groups in ranks]
     while max(excess) > 0 > min(excess):
         lender, borrower = excess.index(max(excess)), excess.index(min(excess))

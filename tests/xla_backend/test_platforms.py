@@ -31,13 +31,16 @@ def layer(x, ids, backend="xla", **options):
     return moeway.combine(jnp.nan_to_num(rows), routing), rows, routing.demand
 
 
-def jitted(backend):
-    fn, mesh = functools.partial(layer, backend=backend), harness.mesh(ep=2).abstract_mesh
+def jitted(backend, **options):
+    fn, mesh = (
+        functools.partial(layer, backend=backend, **options),
+        harness.mesh(ep=2).abstract_mesh,
+    )
     return jax.jit(jax.shard_map(fn, mesh=mesh, in_specs=P("ep"), out_specs=P("ep")))
 
 
-def custom_calls(backend, platform):
-    text = jitted(backend).trace(X, GOOD).lower(lowering_platforms=(platform,)).as_text()
+def custom_calls(backend, platform, **options):
+    text = jitted(backend, **options).trace(X, GOOD).lower(lowering_platforms=(platform,)).as_text()
     return set(re.findall(r"custom_call @(\w+)", text))
 
 
@@ -63,10 +66,11 @@ def test_native_says_why_it_cannot_serve():
         custom_calls("native", "cuda")
 
 
-def test_a_gpu_at_hand_gets_a_callback_and_an_exported_program_none(monkeypatch):
+def test_a_gpu_at_hand_gets_a_callback_and_a_flagging_or_exported_program_none(monkeypatch):
     cpu = jax.devices()[0].client
     monkeypatch.setattr(ModuleContext, "get_backend", lambda *_, **__: cpu)
     assert custom_calls("xla", "cuda") == {"ragged_all_to_all", "xla_ffi_python_gpu_callback"}
+    assert custom_calls("xla", "cuda", on_error="flag") == {"ragged_all_to_all"}
     export = jax.export.export(
         jitted("xla"), platforms=["cuda", "tpu"], disabled_checks=moeway.export_checks()
     )

@@ -37,7 +37,7 @@ def complete(config: Config, rank: jax.Array, *plan: jax.Array) -> list[jax.Arra
 
 
 def is_foreign(rank: jax.Array, maker: jax.Array) -> jax.Array:
-    """Whether another rank made a routing. Zeros, as in the first carry of a loop, belong to all."""
+    """Whether another rank made a routing. Zeros, as in a loop's first carry, belong to all."""
     return (maker[0] != 0) & (maker[0] != rank + 1)
 
 

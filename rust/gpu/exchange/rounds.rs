@@ -42,7 +42,7 @@ impl Step<'_> {
                 Args::Dispatch(args) => {
                     kernel.launch(stream, grid, &abi::DispatchArgs { call, ..*args })
                 }
-                Args::Fetch(args) => kernel.launch(stream, grid, &abi::FetchArgs { call, ..args }),
+                Args::Fetch(args) => kernel.launch(stream, grid, &abi::FetchArgs { call, ..*args }),
             }
         }
     }
@@ -174,14 +174,14 @@ impl<'a> Planner<'a> {
                         self.weights(),
                     ),
                 };
-                let args = Args::Fetch(abi::FetchArgs {
+                let args = Args::Fetch(Box::new(abi::FetchArgs {
                     call: Zeroable::zeroed(),
                     routing: self.routing,
                     factors,
                     rows,
                     columns,
                     payload: payload(num_columns)?,
-                });
+                }));
                 let (offer, num_pieces) = match quant {
                     Quant::None => (&kernels.offer, num_steps),
                     _ => (&kernels.offer_blockwise, 1),

@@ -19,7 +19,7 @@ def route(config: Config, device: Device, operands: Arrays, report: faults.Repor
     capacity, alignment, ids_shape = config.capacity, config.alignment, operands[0].shape
     rank, first_device = device.place[0], device.place[1] * num_ranks
     tallies = tally.gather(config, first_device + rank, operands)
-    totals, found = tallies.count.sum(0, dtype=jnp.int32), [tallies.fault]
+    totals, found = tallies.counts.sum(0, dtype=jnp.int32), [tallies.fault]
 
     if config.num_placed:
         found.append(_find_unlike_placement(config, tallies.placement, first_device))
@@ -93,8 +93,8 @@ def _seat(
     each = jax.vmap(take)
 
     # `[ranks, buckets]`: the part of a rank's tokens in the queue that lies in the stretch.
-    positions = starts(tallies.count, axis=0)
-    position, count = (take(x.T, queues).T for x in (positions, tallies.count))
+    positions = starts(tallies.counts, axis=0)
+    position, count = (take(x.T, queues).T for x in (positions, tallies.counts))
     first, last = (jnp.clip(bound - position, 0, count) for bound in (begin, end))
     shares = _fit(config, (last - first).T, sizes.reshape(-1, 1)).T
     first_rows = starts(sizes, axis=1).ravel() + starts(shares, axis=0)
@@ -118,7 +118,7 @@ def _keep_by_priority(
     """Which of one rank's slots are kept, and their places among its rows in their buckets."""
     num_slots, num_buckets = len(token), len(shares)
     is_asked = bucket < num_buckets
-    entry = jnp.where(is_asked, take(starts(own.count), own.queue) + own.nth, num_slots)
+    entry = jnp.where(is_asked, take(starts(own.counts), own.queue) + own.nth, num_slots)
     highest = jnp.full(num_slots, NAN_PRIORITY, jnp.int32).at[entry].max(own.priority, mode="drop")
     standing = jnp.argsort(jnp.argsort(~highest, stable=True)).astype(jnp.int32)
     nth_best, _ = number(bucket, take(standing, entry), num_buckets)

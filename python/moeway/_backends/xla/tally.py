@@ -18,7 +18,7 @@ class Tallies(NamedTuple):
     #: The first fault in the rank's operands.
     fault: jax.Array
     #: Its tokens in each queue.
-    count: jax.Array
+    counts: jax.Array
     #: The queue of each slot, or the number of queues for none.
     queue: jax.Array
     #: The place of each slot's token among the rank's tokens in that queue.
@@ -44,8 +44,8 @@ def gather(config: Config, device_idx: jax.Array, operands: Arrays) -> Tallies:
     if config.num_placed:
         is_wrong = (table < -1) | (table >= num_experts)
         found.append(first(is_wrong * faults.BAD_PLACEMENT, table, config.num_placed))
-        has_group = jnp.zeros(num_experts, bool).at[table]
-        has_group = take(has_group.set(True, mode="drop", wrap_negative_indices=False), experts)
+        entries = jnp.zeros(num_experts, bool).at[table]
+        has_group = take(entries.set(True, mode="drop", wrap_negative_indices=False), experts)
         causes = jnp.where(is_routed & ~has_group, faults.UNPLACED, causes)
         is_routed &= has_group
     found.append(first(causes, ids, top_k))

@@ -21,7 +21,7 @@ from moeway._cli.bench.workload import AXIS, REAL_ROUTING, SLACK, Options, Shape
 SHAPE, EXPERT_WIDTH = Shape(1024, 1024, 8, 32), 512
 _EXPERT_BYTES = 3 * SHAPE.hidden * EXPERT_WIDTH * 2
 _LOAD_NOTE = (
-    "'busiest' is the rows that a rank computes. 'weights' is what one call fetches, over all ranks.\n"
+    "'busiest' counts the rows that a rank computes. 'weights' is what all ranks fetch in a call.\n"
     "The placement has one more group than a rank has experts, and is fitted to this very routing."
 )
 
@@ -49,7 +49,7 @@ def loads() -> list[Row]:
     def load_of(ids: np.ndarray, **options: Any) -> moeway.Load:
         options |= {"num_experts": SHAPE.num_experts, "mesh": mesh, "return_routing": True}
         layer = functools.partial(moeway.moe, lambda _, rows, sizes: rows, (), axis_name=AXIS)
-        _, routing = jax.jit(lambda: layer(jnp.ones(len(ids)), ids, None, **options))()
+        _, routing = jax.jit(lambda: layer(jnp.ones(len(ids)), jnp.array(ids), None, **options))()
         return moeway.expert_load(routing)
 
     rows = []
@@ -112,7 +112,7 @@ def times(rounds: int) -> Row:
 
 
 def _crowded(num_tokens: int, num_local: int, share: float) -> np.ndarray:
-    """Random distinct ids for each token, with that share of all rows for the first rank's experts."""
+    """Random ids, distinct within a token, that give the first rank that share of all rows."""
     rng, top_k = np.random.default_rng(0), SHAPE.top_k
     num_first = np.diff(np.round(np.arange(num_tokens + 1) * share * top_k))[:, None]
     first = rng.random((num_tokens, num_local)).argsort()

@@ -26,7 +26,7 @@ CHOICES: dict[str, dict[str, Any]] = {
     "spares=4": {"spares": 4},
 }
 _NOTE = (
-    "By memory_analysis, for one device. 'ragged' is the program that backend=\"xla\" gives a GPU,\n"
+    "By memory_analysis, for one device. 'ragged' is what the XLA back end gives a GPU,\n"
     "compiled for the CPU with an opaque call in place of ragged_all_to_all, so it is an estimate."
 )
 

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -77,7 +78,10 @@ def _time_planning(shape: Shape, num_ranks: int, rounds: int) -> tuple[float, fl
     popularity = np.where(np.arange(num_experts) < num_experts // 5, 4.0, 1.0)
     draws = rng.exponential(1 / popularity, (num_ranks, num_tokens, num_experts))
     skewed = draws.argsort()[..., :top_k].reshape(uniform.shape)
-    cases = [(plain.pack(1), uniform.tolist()), (lending.pack(1), skewed.tolist())]
+    cases: list[tuple[list[int], Any]] = [
+        (plain.pack(1), uniform.tolist()),
+        (lending.pack(1), skewed.tolist()),
+    ]
     turns = [
         [_native.time_planning(*case, top_k, RANKS_PER_HOST, 10) for case in cases]
         for _ in range(rounds)
