@@ -129,9 +129,12 @@ class Transport:
             packed = take(x, order)
             if not self.ragged:
                 return self.swap(packed)
+            # No row that stays unfilled is used. Zeros depend on nothing, so XLA would make the
+            # buffers of all exchanges early, and hold them together.
+            unfilled = jnp.broadcast_to(packed[:1], (most_received, *x.shape[1:]))
             return jax.lax.ragged_all_to_all(
                 packed,
-                jnp.zeros_like(packed, shape=(most_received, *x.shape[1:])),
+                unfilled,
                 input_offsets=send_starts,
                 send_sizes=send_sizes,
                 output_offsets=landings,
