@@ -36,6 +36,14 @@ class Stats:
     ok: jax.Array
 
 
+jax.export.register_pytree_node_serialization(
+    Stats,
+    serialized_name="moeway.Stats",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: (),
+)
+
+
 def moe(
     expert_fn: ExpertFn,
     expert_params: Any,
@@ -112,6 +120,8 @@ def moe(
     table = route_options.pop("placement", None)
     lends = _checks.spares(route_options.get("spares", 0), table, num_ranks) > 0
     found = _specs.count_experts(expert_params, param_specs, expert_axes)
+    if table is not None and "num_experts" not in route_options:
+        raise ValueError("pass num_experts: with a placement, the parameters count groups")
     num_experts = route_options["num_experts"] = _num_experts(route_options, found, axis_name)
     _checks.num_experts(num_experts, 1 if lends or table is not None else num_ranks)
     if table is not None:
@@ -177,9 +187,10 @@ def moe(
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _num_experts(route_options: dict[str, Any], first_axes: set[int], axis_name: Any) -> Any:
+def _num_experts(route_options: dict[str, Any], found: dict[str, int], axis_name: Any) -> Any:
     if "num_experts" in route_options:
         return route_options["num_experts"]
+    first_axes = set(found.values())
     if len(first_axes) != 1:
         raise ValueError(
             f"pass num_experts: the parameters that {axis_name!r} splits have first axes of "
@@ -189,14 +200,17 @@ def _num_experts(route_options: dict[str, Any], first_axes: set[int], axis_name:
 
 
 def _check_placement(
-    value: Any, num_ranks: int, num_experts: int, first_axes: set[int]
+    value: Any, num_ranks: int, num_experts: int, first_axes: dict[str, int]
 ) -> jax.Array:
     table = _checks.placement(value, num_ranks, num_experts)
-    if first_axes and table.size not in first_axes:
-        raise ValueError(
-            f"placement has {table.size} groups, but the parameters have first axes of "
-            f"{sorted(first_axes)}; pass them placed, as w[placement.ravel()]"
-        )
+    for name, length in first_axes.items():
+        # Beside placed parameters, one of some other length may be a rank's own.
+        is_unplaced = length == num_experts or table.size not in first_axes.values()
+        if length != table.size and is_unplaced:
+            raise ValueError(
+                f"placement has {table.size} groups, but the first axis of {name} is {length}; "
+                "pass the parameters placed, as w[placement.ravel()]"
+            )
     return table
 
 

@@ -47,16 +47,23 @@ def _dot_types(source: Any, slots: Any, x: Any, rows: Any, *, config: Config) ->
     return [like(x, slots.shape[:2], accumulator(x.dtype))]
 
 
+def _no_jvp(
+    primitive: Primitive, primals: Sequence[Any], _: Sequence[Any], *, config: Config
+) -> tuple[list[Any], list[Any]]:
+    """Integers have no derivative, but JAX asks for one if they come out of a `custom_vjp`."""
+    results = primitive.bind(*primals, config=config)
+    return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+
+
 def _jvp(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, config: Config
 ) -> tuple[list[Any], list[Any]]:
-    results = primitive.bind(*primals, config=config)
+    results, out = _no_jvp(primitive, primals, tangents, config=config)
     source, slots, *operands = primals
     moving = {idx: t for idx, t in enumerate(tangents[2:]) if not isinstance(t, ad.Zero)}
     bind = functools.partial(
         primitive.bind, source, slots, config=dataclasses.replace(config, wire=None)
     )
-    out = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
     if not moving:
         return results, out
     if config.weighted or primitive is dot_p:
@@ -146,7 +153,9 @@ def _define(verb: Verb, types: Callable[..., list[Any]]) -> Primitive:
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
-    if verb not in ("route", "verify"):
+    if verb in ("route", "verify"):
+        ad.primitive_jvps[primitive] = functools.partial(_no_jvp, primitive)
+    else:
         ad.primitive_jvps[primitive] = functools.partial(_jvp, primitive)
         ad.primitive_transposes[primitive] = functools.partial(_transpose, primitive)
     lowering.register(primitive, verb)

@@ -1,7 +1,8 @@
 """`on_overflow="repeat"`: a layer taken in rounds, each over one part of a routing's buffer."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -23,8 +24,8 @@ def sum_rounds(
 ) -> jax.Array:
     """The sum of `layer(inputs, part)` over the parts of the buffer that any device uses.
 
-    The first round is plain, so a call that fits costs what it would without this. The others are
-    computed again in the backward pass, and keep nothing between the two.
+    The first round keeps what its backward pass needs, so a call that fits computes nothing twice.
+    The others keep nothing, and are computed again.
     """
     config, peak = routing._config, routing._peak
     if peak is None:
@@ -39,10 +40,10 @@ def sum_rounds(
     def one_round(arrays: list[Any], start: jax.Array) -> jax.Array:
         return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, arrays))(start)[0]
 
-    wide = accumulator(result.dtype)
-    zeros = ad.zeros_like_aval(result.update(dtype=wide))
-    later, arrays, start = _later_rounds(one_round, size, list(traced.consts), peak[0], zeros)
-    return (one_round(arrays, start).astype(wide) + later).astype(result.dtype)
+    zeros = ad.zeros_like_aval(result.update(dtype=accumulator(result.dtype)))
+    # An eager shard_map cannot differentiate a function that asks which of its inputs move.
+    rounds = jax.jit(functools.partial(_rounds, one_round, size))
+    return rounds(list(traced.consts), peak[0], zeros)
 
 
 def _fold(step: Callable[[Any, jax.Array], Any], value: Any, size: int, peak: jax.Array) -> Any:
@@ -57,52 +58,66 @@ def _fold(step: Callable[[Any, jax.Array], Any], value: Any, size: int, peak: ja
     return value, jnp.minimum(end, 0)
 
 
-def _add_rounds(
+def _add_later_rounds(
     one_round: Round, size: int, arrays: list[Any], peak: jax.Array, total: jax.Array
-) -> tuple[jax.Array, list[Any], jax.Array]:
-    """The sum of the later rounds, and then the arguments for the first.
-
-    Those pass through here so that the first round runs last, and its backward pass first. What it
-    keeps between the two is then never in memory beside another round, and the other rounds add
-    their gradients to its own in place.
-    """
-
+) -> tuple[jax.Array, jax.Array]:
     def add(total: jax.Array, start: jax.Array) -> jax.Array:
         return total + one_round(arrays, start).astype(total.dtype)
 
-    total, start = _fold(add, total, size, peak)
-    return total, arrays, start
+    return _fold(add, total, size, peak)
 
 
-def _forward(one_round: Round, size: int, *primals: Any) -> tuple[Any, Any]:
+def _add_rounds(
+    one_round: Round, size: int, arrays: list[Any], peak: jax.Array, total: jax.Array
+) -> jax.Array:
+    total, start = _add_later_rounds(one_round, size, arrays, peak, total)
+    return _finish(total, one_round(arrays, start))
+
+
+def _finish(total: jax.Array, first: jax.Array) -> jax.Array:
+    return (total + first.astype(total.dtype)).astype(first.dtype)
+
+
+def _round_vjp(
+    one_round: Round, arrays: list[Any], moving: Iterable[int], start: jax.Array
+) -> tuple[jax.Array, Any]:
+    """`jax.vjp` of one round, for the arrays that `moving` names."""
+
+    def this_round(values: dict[int, Any]) -> jax.Array:
+        return one_round([values.get(idx, x) for idx, x in enumerate(arrays)], start)
+
+    return jax.vjp(this_round, {idx: arrays[idx] for idx in moving})
+
+
+def _forward(one_round: Round, size: int, *primals: Any) -> tuple[jax.Array, Any]:
+    """The first round runs last here, and first in the backward pass. What it keeps between the
+    two is then never in memory beside another round."""
     arrays, peak, total = custom_vjp_primal_tree_values(primals)
-    moving = {idx: () for idx, primal in enumerate(primals[0]) if primal.perturbed}
-    return _add_rounds(one_round, size, arrays, peak, total), (arrays, peak, moving)
+    moving = [
+        idx
+        for idx, x in enumerate(primals[0])
+        if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.inexact)
+    ]
+    total, start = _add_later_rounds(one_round, size, arrays, peak, total)
+    first, pull_back = _round_vjp(one_round, arrays, moving, start)
+    return _finish(total, first), (arrays, peak, pull_back)
 
 
-def _backward(one_round: Round, size: int, saved: Any, cotangents: Any) -> tuple[Any, None, None]:
-    arrays, peak, moving = saved
-    values = {idx: arrays[idx] for idx in moving if jnp.issubdtype(arrays[idx].dtype, jnp.inexact)}
-    to_total = _instantiated(cotangents[0])
+def _backward(one_round: Round, size: int, saved: Any, to_total: Any) -> tuple[Any, None, None]:
+    arrays, peak, pull_back_first = saved
+    if isinstance(to_total, SymbolicZero):
+        return [None] * len(arrays), None, None
 
     def add(gradients: dict[int, Any], start: jax.Array) -> dict[int, Any]:
-        def this_round(values: dict[int, Any]) -> jax.Array:
-            merged = [values.get(idx, x) for idx, x in enumerate(arrays)]
-            return one_round(merged, start).astype(to_total.dtype)
+        _, pull_back = _round_vjp(one_round, arrays, gradients, start)
+        return jax.tree.map(jnp.add, gradients, *pull_back(to_total))
 
-        return jax.tree.map(jnp.add, gradients, *jax.vjp(this_round, values)[1](to_total))
-
-    gradients = {idx: _instantiated(cotangents[1][idx]) for idx in values}
-    gradients, _ = _fold(add, gradients, size, peak)
+    gradients, _ = _fold(add, pull_back_first(to_total)[0], size, peak)
     return [gradients.get(idx) for idx in range(len(arrays))], None, None
 
 
-def _instantiated(cotangent: Any) -> jax.Array:
-    return ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent
-
-
-_later_rounds = jax.custom_vjp(_add_rounds, nondiff_argnums=(0, 1))
-_later_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
+_rounds = jax.custom_vjp(_add_rounds, nondiff_argnums=(0, 1))
+_rounds.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 @usual_promotion()

@@ -52,9 +52,9 @@ def each_spec(specs: Any, params: Any) -> Any:
     return jax.tree.map(spread, specs, params)
 
 
-def count_experts(params: Any, specs: Any, expert_axes: Axes) -> set[int]:
-    """The lengths of the first axes that the expert axes split."""
-    found = set()
+def count_experts(params: Any, specs: Any, expert_axes: Axes) -> dict[str, int]:
+    """The lengths of the first axes that the expert axes split, by the parameters' names."""
+    found = {}
     for (path, leaf), spec in zip(
         jax.tree.leaves_with_path(params), jax.tree.leaves(specs), strict=True
     ):
@@ -65,7 +65,7 @@ def count_experts(params: Any, specs: Any, expert_axes: Axes) -> set[int]:
             raise ValueError(f"{name} is split over {first}, but axis_name is {expert_axes}")
         if not jnp.shape(leaf):
             raise ValueError(f"{name} has no axis of experts; give it P() in param_specs")
-        found.add(jnp.shape(leaf)[0])
+        found[name] = jnp.shape(leaf)[0]
     return found
 
 

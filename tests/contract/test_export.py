@@ -53,6 +53,25 @@ def test_an_exported_program_runs_after_serialisation():
     check(export(harness.num_ranks()), harness.num_ranks())
 
 
+@pytest.mark.once
+def test_an_exported_layer_may_take_rounds_and_return_stats():
+    mesh, (x, ids, _, _) = harness.mesh(ep=2), model.operands(0, 2)
+    options = {"num_experts": 4, "on_overflow": "repeat", "capacity": 2, "return_stats": True}
+
+    @jax.jit
+    def layer(x, ids):
+        return moeway.moe(
+            lambda _, rows, sizes: rows, (), x, ids, None, axis_name="ep", mesh=mesh, **options
+        )
+
+    operands = harness.put((x, ids), mesh)
+    saved = jax.export.export(layer, disabled_checks=moeway.export_checks())(*operands).serialize()
+    out, stats = jax.export.deserialize(saved).call(*operands)
+    asked = (ids[..., None] == np.arange(4)).any(1)
+    model.assert_close(out, x * asked.sum(1, np.float32)[:, None])
+    assert stats.expert_demand.tolist() == asked.sum(0).tolist()
+
+
 def check_fixtures(*names):
     for name in names:
         # XLA's back end adds in another order.

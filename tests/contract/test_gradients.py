@@ -34,6 +34,26 @@ def test_gradients_match_a_dense_model_for_one_cotangent_after_another(gate_firs
         assert not got[2][~kept].any()
 
 
+def test_ids_and_routings_may_come_out_of_a_custom_vjp():
+    @jax.custom_vjp
+    def gate(weights, tables):
+        return weights, tables
+
+    gate.defvjp(lambda *args: (args, None), lambda _, cotangents: (cotangents[0], None))
+
+    def layer(x, ids, weights, experts):
+        weights, ids = gate(weights, ids)
+        routing = harness.route(ids, num_experts=len(experts) * jax.lax.axis_size("ep"))
+        weights, routing = gate(weights, routing)
+        rows = jnp.einsum("ri,rio->ro", moeway.dispatch(x, routing), experts[routing.expert])
+        return moeway.combine(jnp.tanh(rows), routing, weights)
+
+    operands = model.operands(0)
+    with jax.default_matmul_precision("highest"):
+        got = harness.run(model.with_gradients(layer), *operands)
+    model.assert_close(got, jax.jit(model.with_gradients(model.dense))(*operands))
+
+
 def test_derivatives_of_higher_order_match_a_dense_model():
     def derivatives(layer):
         def loss(params, ids):

@@ -246,7 +246,7 @@ def test_no_token_is_lost_beside_data_and_tensor_axes(options, axis_type):
     model.assert_close(jax.device_get(got), jax.grad(dense_loss, (0, 1, 2))(w, x, gain))
 
 
-@pytest.mark.parametrize("around", ["jit", "checkpoint in scan", "vmap", "jvp"])
+@pytest.mark.parametrize("around", ["jit", "checkpoint in scan", "vmap", "jvp", "a batch"])
 def test_rounds_have_the_gradients_of_what_the_experts_close_over(around):
     mesh, (w, x, ids, weights) = harness.mesh(ep=2), operands(6)
 
@@ -265,6 +265,8 @@ def test_rounds_have_the_gradients_of_what_the_experts_close_over(around):
         if around == "checkpoint in scan":
             step = jax.checkpoint(lambda gain, x: (gain + one(gain, x) / 100, None))
             fn = jax.jit(lambda gain, x: jax.lax.scan(step, gain, jnp.stack([x, x / 2]))[0])
+        if around == "a batch":
+            fn = jax.jit(lambda gain, x: jax.vmap(one, (None, 0))(gain, jnp.stack([x, -x])).sum())
         gradient = jax.jit(jax.grad(jax.jit(fn), (0, 1)))
         if around == "vmap":
             return jax.vmap(gradient, (0, None))(jnp.array([1.0, 2.0]), x)
@@ -273,6 +275,25 @@ def test_rounds_have_the_gradients_of_what_the_experts_close_over(around):
         return gradient(jnp.float32(2), x)
 
     model.assert_close(gradients(on_overflow="repeat", capacity=3), gradients())
+
+
+def test_rounds_work_without_jit_and_leave_frozen_parameters_alone():
+    mesh, (w, x, ids, weights) = harness.mesh(ep=2), operands(6)
+
+    @jax.custom_jvp
+    def frozen(w):
+        return w
+
+    frozen.defjvp(lambda *_: pytest.fail("a frozen parameter was differentiated"))
+
+    def loss(x, **options):
+        def on_frozen(w, rows, group_sizes):
+            return experts(frozen(w), rows, group_sizes)
+
+        return moeway.moe(on_frozen, w, x, ids, weights, axis_name="ep", mesh=mesh, **options).sum()
+
+    got = jax.grad(loss)(x, on_overflow="repeat", capacity=3)
+    model.assert_close(got, jax.jit(jax.grad(loss))(x))
 
 
 def test_a_call_that_fits_runs_the_experts_once_and_one_that_does_not_as_often_as_it_needs():
@@ -294,6 +315,7 @@ def test_a_call_that_fits_runs_the_experts_once_and_one_that_does_not_as_often_a
 
 
 W, X, IDS, WEIGHTS = operands(4)
+PLACED = {"placement": [[0, 1, 2], [3, 0, 1]], "num_experts": 4}
 
 
 @pytest.mark.parametrize(
@@ -318,8 +340,10 @@ W, X, IDS, WEIGHTS = operands(4)
         ({"priority": WEIGHTS[0], "on_overflow": "trim"}, r"priority has shape \(3,\)"),
         ({"priority": WEIGHTS, "on_overflow": "repeat"}, 'pass on_overflow="trim"'),
         ({"capacity": 0, "on_overflow": "repeat"}, "needs a capacity above 0"),
-        ({"placement": [[0, 1, 2], [3, 0, 1]]}, r"6 groups.*\[4\]; pass them placed"),
-        ({"placement": [[0, 1], [2, 4]]}, r"placement\[1, 1\] is 4"),
+        ({"placement": [[0, 1], [2, 3]]}, "pass num_experts: with a placement"),
+        (PLACED, "6 groups, but the first axis of expert_params is 4; pass the parameters placed"),
+        ({**PLACED, "expert_params": (np.ones(6), W)}, r"first axis of expert_params\[1\] is 4"),
+        ({**PLACED, "placement": [[0, 1], [2, 4]]}, r"placement\[1, 1\] is 4"),
         ({"spares": 1, "num_experts": 4, "param_specs": P(("dp", "ep"))}, "to lend experts"),
     ],
 )
