@@ -200,10 +200,11 @@ def _for_loop(x: jax.Array) -> jax.Array:
 
 def _reader(x: jax.Array, wide: np.dtype) -> Callable[[jax.Array, int], jax.Array]:
     """A function that takes a slice of `x` from within a loop, and widens it."""
-    stored = _for_loop(x)
 
     def read(at: jax.Array, size: int) -> jax.Array:
-        part = jax.lax.dynamic_slice_in_dim(stored, at, size)
+        # Without the barrier, XLA would copy the whole of `x` to integers before the loop.
+        stored, at = jax.lax.optimization_barrier((x, at))
+        part = jax.lax.dynamic_slice_in_dim(_for_loop(stored), at, size)
         return jax.lax.bitcast_convert_type(part, x.dtype).astype(wide)
 
     return read

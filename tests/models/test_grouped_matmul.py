@@ -114,6 +114,14 @@ def test_mesh_axes_may_be_left_to_xla():
         np.testing.assert_allclose(out, want, atol=1e-5)
 
 
+@pytest.mark.cpu
+def test_the_weights_are_not_copied():
+    rows, weights = np.ones((4096, 128), jnp.bfloat16), np.ones((64, 128, 128), jnp.bfloat16)
+    program = jax.jit(moeway.grouped_matmul).lower(rows, weights, np.ones(64, np.int32)).compile()
+    # The loop's own form of the result is as large as the rows.
+    assert program.memory_analysis().temp_size_in_bytes < rows.nbytes + weights.nbytes / 2
+
+
 def test_empty_operands_give_zeros():
     shapes = [(0, 2, 2), (4, 0, 2), (4, 2, 0), (200, 0, 2)]
     cases = [(*operands(*shape), np.ones(shape[::2], np.float32)) for shape in shapes]
