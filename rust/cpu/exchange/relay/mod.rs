@@ -140,10 +140,11 @@ impl<'a> Crossing<'a> {
 
     /// The tokens of a rank that have a slot on each host. A tally is one row, which all need.
     fn tokens_by_host(&self, rank: &Participant<'_>) -> Result<Vec<Vec<u32>>> {
-        Ok(match rank.operands.get(1) {
-            Some(slots) => (self.topology).tokens_by_host(cast(slots.bytes)?, rank.sizes.top_k),
-            None => vec![vec![0]; self.topology.num_hosts()],
-        })
+        if rank.terms.verb == Verb::Route {
+            return Ok(vec![vec![0]; self.topology.num_hosts()]);
+        }
+        let slots = cast(rank.operands[1].bytes)?;
+        Ok(self.topology.tokens_by_host(slots, rank.sizes.top_k))
     }
 
     /// The other hosts, starting with the next so that not all send to the same one at once.
