@@ -20,6 +20,8 @@ test: test-rust test-python ## Run the tests
 test-rust: install nextest ## Run the Rust tests
 	MOEWAY_TEST_PYTHON=$(PY) INSTA_UPDATE=no cargo nextest run --locked
 
+# The programs are tiny, so LLVM takes longer than they do. The other targets leave it at its default.
+test-python: export XLA_FLAGS := --xla_backend_optimization_level=0 $(XLA_FLAGS)
 test-python: install ## Run the Python tests; pass options in ARGS
 	tools/pytest-in-lanes $(PY) $(ARGS)
 

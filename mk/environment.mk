@@ -33,10 +33,10 @@ nextest: rust
 	@cargo nextest --version >/dev/null 2>&1 || cargo install --locked cargo-nextest@$(NEXTEST_VERSION)
 
 install: wheel
-	$(UV) pip install --quiet --python $(PY) --no-deps --reinstall dist/moeway-*.whl
+	$(UV) pip install --quiet --compile-bytecode --python $(PY) --no-deps --reinstall dist/moeway-*.whl
 
 install-newest: wheel .venv-newest/synced
-	$(UV) pip install --quiet --python $(NEWEST_PY) --no-deps --reinstall dist/moeway-*.whl
+	$(UV) pip install --quiet --compile-bytecode --python $(NEWEST_PY) --no-deps --reinstall dist/moeway-*.whl
 
 develop: environment ## Install the checkout in .venv, so that Python edits take effect at once
 	PATH=$(dir $(UV)):$$PATH VIRTUAL_ENV=$(CURDIR)/.venv CARGO_INCREMENTAL=1 \

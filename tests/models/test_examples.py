@@ -46,11 +46,11 @@ LAYER = {
 WORDS = [f"w{idx}" for idx in range(41)]
 
 
-def run(script, *args):
-    """The output of an example. Compiling is most of its time, so XLA optimises little."""
+def run(script, *args, optimisation=0):
+    """The output of an example. A level of `optimisation` above 0 pays only for a long run."""
     done = subprocess.run(
         [sys.executable, TESTS.parent / "examples" / script, *map(str, args)],
-        env={**os.environ, "XLA_FLAGS": "--xla_backend_optimization_level=0"},
+        env={**os.environ, "XLA_FLAGS": f"--xla_backend_optimization_level={optimisation}"},
         capture_output=True,
         text=True,
         timeout=280,
@@ -109,9 +109,8 @@ def test_granite_saves_a_routing(tiny, tmp_path):
 
 def train(*options):
     """The columns of the table that it prints, once the losses have been compared."""
-    rows = re.findall(
-        r"^ +(\d+) +(\S+) +(\S+) +(\S+) +(\S+) +(\S+)%$", run("train/train.py", *options), re.M
-    )
+    output = run("train/train.py", *options, optimisation=1)
+    rows = re.findall(r"^ +(\d+) +(\S+) +(\S+) +(\S+) +(\S+) +(\S+)%$", output, re.M)
     steps, losses, dense_losses, *load = np.float64(rows).T
     assert losses[-1] < 0.6 * losses[0]
     np.testing.assert_allclose(losses[:2], dense_losses[:2], rtol=1e-4)

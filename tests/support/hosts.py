@@ -39,7 +39,7 @@ class Network:
         self._port += 1
         return {
             "processes": len(placement),
-            "prefix": lambda idx: self.made.hosts[placement[idx]].prefix,
+            "host": lambda idx: self.made.hosts[placement[idx]],
             "coordinator": f"{self.made.address(placement[0])}:{self._port}",
         }
 

@@ -105,6 +105,7 @@ def start(
     processes=2,
     devices=1,
     env=None,
+    host=None,
     prefix=None,
     coordinator=None,
     distributed=True,
@@ -115,7 +116,8 @@ def start(
     Args:
         devices: The CPU devices of each process.
         env: More environment variables, or a function from a process's index to them.
-        prefix: A function from a process's index to a command such as `["ip", "netns", "exec", x]`.
+        host: A function from a process's index to the `namespaces.Namespace` that it runs in.
+        prefix: A function from a process's index to a command such as `["unshare", "--pid"]`.
         coordinator: The "address:port" that process 0 listens on; by default, on loopback.
         distributed: False leaves `jax.distributed` out; a dict holds options for `initialize`.
         timeout: The seconds that the whole job may take.
@@ -146,12 +148,18 @@ def start(
                 variables, log = {**inherited, **own, **extra}, job.folder / f"{idx}.log"
                 log.touch()
                 if not prefix and zygote.can_serve(variables):
-                    job.processes.append(zygote.start("support.launch", folder, variables, log))
+                    beside = host(idx).pid if host else None
+                    process = zygote.start("support.launch", folder, variables, log, beside)
+                    job.processes.append(process)
                     continue
-                command = [sys.executable, "-u", "-m", "support.launch", folder]
+                command = [
+                    *(host(idx).prefix if host else []),
+                    *(prefix(idx) if prefix else []),
+                    *(sys.executable, "-u", "-m", "support.launch", folder),
+                ]
                 with log.open("wb") as output:
                     process = subprocess.Popen(
-                        [*(prefix(idx) if prefix else []), *command],
+                        command,
                         env=variables,
                         stdin=subprocess.DEVNULL,
                         stdout=output,

@@ -5,6 +5,7 @@ A server imports JAX, starts no back end, and forks for each request. The child 
 for it, so that one can wait for its status.
 """
 
+import contextlib
 import ctypes
 import functools
 import importlib
@@ -21,6 +22,7 @@ from support import TESTS
 _PRELOADED = ("jax", "jax.numpy", "jax.export", "pytest")
 #: The variables that the interpreter or those modules read as they start.
 _READ_AT_START = ("JAX_", "LD_", "OMP_", "OPENBLAS_", "PYTHON")
+_NAMESPACES = ("net", "uts", "mnt")
 _PR_SET_CHILD_SUBREAPER = 36
 _lock = threading.Lock()
 
@@ -53,11 +55,12 @@ def can_serve(env):
     return _read_at_start(env) == _read_at_start(_server()[1])
 
 
-def start(module, argument, env, log):
-    """Runs `python -u -m module argument` in a session of its own, with its output in `log`."""
+def start(module, argument, env, log, beside=None):
+    """Runs `python -u -m module argument` in a session of its own, with its output in `log`. It
+    takes the network, the mounts and the host name of the process `beside`, if there is one."""
     with _lock:
         server = _server()[0]
-        print(json.dumps([module, argument, env, str(log), os.getcwd()]), file=server.stdin)
+        print(json.dumps([module, argument, env, str(log), os.getcwd(), beside]), file=server.stdin)
         return Child(int(server.stdout.readline()))
 
 
@@ -94,10 +97,19 @@ def _next_child():
     sys.exit()
 
 
-def _become(module, argument, env, log, folder):
+def _join_namespaces(pid):
+    with contextlib.ExitStack() as stack:
+        for file in [stack.enter_context(open(f"/proc/{pid}/ns/{kind}")) for kind in _NAMESPACES]:
+            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
+                raise OSError(ctypes.get_errno(), "setns failed", file.name)
+
+
+def _become(module, argument, env, log, folder, beside):
     with open(os.devnull) as nothing, open(log, "ab") as output:
         for file, descriptor in [(nothing, 0), (output, 1), (output, 2)]:
             os.dup2(file.fileno(), descriptor)
+    if beside:
+        _join_namespaces(beside)
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(env)
