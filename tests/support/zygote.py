@@ -5,6 +5,7 @@ A server imports JAX, starts no back end, and forks for each request. The child 
 for it, so that one can wait for its status.
 """
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -74,7 +75,9 @@ def _server():
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
     env, pipe = {**os.environ, "PYTHONPATH": path}, subprocess.PIPE
     command = [sys.executable, "-u", "-m", "support.zygote"]
-    return subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True, bufsize=1), env
+    server = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True, bufsize=1)
+    atexit.register(server.communicate, timeout=30)  # It ends when its input does.
+    return server, env
 
 
 def _next_child():
