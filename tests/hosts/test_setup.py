@@ -96,6 +96,8 @@ def test_it_listens_only_on_the_chosen_interface_and_a_wrong_one_is_explained():
         first.run(f"ip link add name eth2 type veth peer name eth2 netns {second.pid}")
         for idx, host in enumerate(network.made.hosts):
             host.run(f"ip address add 198.18.2.{idx + 1}/24 dev eth2; ip link set eth2 up")
+        for host in network.made.hosts:
+            host.wait_until_up("eth2")
         launch.run(try_interfaces, **network.options((0, 1)))
 
 

@@ -58,6 +58,7 @@ class Network:
             f"ip link add name spare{host} up type veth peer name eth1 netns {namespace.pid}"
         )
         namespace.run(f"ip address add {address}/24 dev eth1; ip link set eth1 up")
+        namespace.wait_until_up("eth1")
         return address
 
     def losses(self):

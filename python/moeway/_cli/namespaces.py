@@ -45,6 +45,11 @@ class Namespace:
             raise OSError(f"{command}: {done.stderr.strip()}")
         return done.stdout
 
+    def wait_until_up(self, interface: str) -> None:
+        """The kernel reports a link as up as much as a second after both of its ends are."""
+        state = f"/sys/class/net/{interface}/operstate"
+        self.run(f"timeout 10 sh -c 'until grep -q up {state}; do sleep 0.02; done'")
+
 
 class Hosts:
     """Hosts on one switch. The `eth0` of host `i` is plugged into the switch's `port{i}`."""
@@ -69,10 +74,8 @@ class Hosts:
 
     def bring_up(self, idx: int) -> None:
         """Gives a host's `eth0` its address, and waits until it is ready."""
-        self.hosts[idx].run(
-            f"ip address add {self.address(idx)}/24 dev eth0; ip link set eth0 up\n"
-            "timeout 10 sh -c 'until grep -q up /sys/class/net/eth0/operstate; do sleep 0.02; done'"
-        )
+        self.hosts[idx].run(f"ip address add {self.address(idx)}/24 dev eth0; ip link set eth0 up")
+        self.hosts[idx].wait_until_up("eth0")
 
 
 def obstacle() -> str | None:
