@@ -1,20 +1,18 @@
 """The verbs across hosts."""
 
 import dataclasses
-import os
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import moeway
-from support import harness, hosts, inputs, launch, model, reference, rerun
+from support import WHOLE, harness, hosts, inputs, launch, model, reference, rerun
 
 
 def test_the_contract_holds_on_two_hosts():
-    quick = not os.environ.get("MOEWAY_TEST_FULL")
     with hosts.make() as network:
-        rerun.contract(quick=quick, exact=False, devices=1, timeout=1500, **network.options())
+        rerun.contract(quick=not WHOLE, exact=False, devices=1, timeout=1500, **network.options())
 
 
 def combine_by_host(rows, plan, weights, host_of_rank, wire):

@@ -15,8 +15,6 @@ import pytest
 from support import ROOT
 
 EMULATOR = ROOT / "build/emulator/plain/libmoeway_emulator.so"
-#: Whether to run the long forms, as `make test-gpu-contract` does.
-WHOLE = bool(os.environ.get("MOEWAY_TEST_FULL"))
 
 
 def wants_real_gpus():

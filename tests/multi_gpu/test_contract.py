@@ -6,8 +6,7 @@ import pytest
 
 import moeway
 import multi_gpu
-from multi_gpu import WHOLE
-from support import harness, launch, reference, rerun
+from support import WHOLE, harness, launch, reference, rerun
 
 
 @pytest.mark.timeout(3600)

@@ -14,7 +14,7 @@ import moeway
 import multi_gpu
 from moeway import mori, rocm, shmem
 from moeway._jax import private
-from support import ROOT, TESTS, drop_in, harness, launch, pes
+from support import ROOT, TESTS, WHOLE, drop_in, harness, launch, pes
 
 #: Words from the names of the CPU's tests that are repeated here. The others write through host
 #: pointers, need more GPUs or heap, or expect the CPU's own messages; those below stand for them.
@@ -41,7 +41,7 @@ def repeat_the_tests_of_the_cpu():
     view, shmem.view = shmem.view, copy
     names = ("shmem/test_host", "shmem/test_jit", "mori/test_op", "mori/test_exported")
     files = [TESTS / f"{name}.py" for name in names]
-    chosen = " or ".join((SHORT + REST * multi_gpu.WHOLE).split())
+    chosen = " or ".join((SHORT + REST * WHOLE).split())
     assert pytest.main([*map(str, files), "-xv", "-p", "no:cacheprovider", "-k", chosen]) == 0
 
 

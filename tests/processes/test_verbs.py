@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 import moeway
-from support import harness, inputs, launch, reference, rerun
+from support import WHOLE, harness, inputs, launch, reference, rerun
 
 #: `make soak-verbs` raises it.
 ROUNDS = int(os.environ.get("MOEWAY_TEST_ROUNDS", "300"))
-WHOLE = bool(os.environ.get("MOEWAY_TEST_FULL"))
 
 
 @pytest.mark.parametrize(("processes", "devices"), [*[(2, 1)] * WHOLE, (4, 1), (2, 2)])

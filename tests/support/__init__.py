@@ -4,7 +4,10 @@
 `launch` starts jobs of several processes, and `rerun` repeats the contract suite elsewhere.
 """
 
+import os
 from pathlib import Path
 
 TESTS = Path(__file__).resolve().parent.parent
 ROOT = TESTS.parent
+#: Whether to run the long forms, as `make test-processes` and its like do.
+WHOLE = bool(os.environ.get("MOEWAY_TEST_FULL"))
