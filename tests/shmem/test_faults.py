@@ -215,7 +215,11 @@ def in_a_container(foreign_id):
 def test_other_hosts_refuse_a_plain_id_and_need_no_room_in_dev_shm():
     mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
     with hosts.make(1) as network:
-        prefix = [*network.made.hosts[0].prefix, "unshare", "--mount", "sh", "-c", mount, "sh"]
-        got = launch.alone(in_a_container, shmem.get_unique_id(), prefix=lambda _: prefix)
+        got = launch.alone(
+            in_a_container,
+            shmem.get_unique_id(),
+            host=lambda idx: network.made.hosts[idx],
+            prefix=lambda _: ["unshare", "--mount", "sh", "-c", mount, "sh"],
+        )
     assert re.search(r"made on another host.*call jax\.distributed\.initialize", got[0])
     assert got[1:] == (64 << 20, True)
