@@ -9,7 +9,5 @@ def test_the_dense_path_in_two_processes():
 
 
 def test_the_ragged_path():
-    tests = (
-        "test_verbs or test_gradients or test_balance or test_dtypes or fp4 or flagged or bad_id"
-    )
+    tests = "not (meshes or scan or matching or fp8)"
     rerun.contract("-p", "xla_backend.stand_in", "-k", tests, quick=True, backend="xla")
