@@ -15,6 +15,7 @@ Layout = Literal["expert", "rank"]
 OnOverflow = Literal["error", "drop", "trim"]
 OnError = Literal["raise", "flag"]
 Backend = Literal["auto", "native", "xla"]
+Rounding = Literal["once", "twice"]
 Wire = Literal["fp8", "fp4"]
 
 #: The dtypes that rows can be scaled and summed in.
@@ -42,6 +43,9 @@ class Config:
     num_rounds: int = 1
     prioritised: bool = False
     on_error: OnError = "raise"
+    rounding: Rounding = "once"
+    #: Whether a weighted dispatch also multiplies each row's token with a row of another array.
+    with_products: bool = False
     #: Whether the tokens of the call are the parameters of experts that are lent.
     carries_experts: bool = False
     #: Whether the capacity is a default that is larger than a balanced load. Only a warning asks.
@@ -75,8 +79,9 @@ class Config:
         wire = (None, *get_args(Wire)).index(self.wire)
         counts = self.num_spares, self.num_placed, self.num_rounds
         flags = self.prioritised, self.on_error == "flag", True
+        sums = self.rounding == "twice", self.with_products
         return _native.pack_config(
-            [*sizes, layout, on_overflow, self.weighted, wire, *counts, *flags]
+            [*sizes, layout, on_overflow, self.weighted, wire, *counts, *flags, *sums]
         )
 
 

@@ -10,11 +10,12 @@ use crate::core::codec::Wire;
 use crate::{Error, Result, ensure};
 
 /// The version that [`Config::pack`] writes.
-pub const VERSION: i32 = 2;
+pub const VERSION: i32 = 3;
 /// The number of values in the packed form.
-pub const PACKED_LEN: usize = 16;
-/// Version 1 ends before [`Planning`], which these words then stand for.
-const AFTER_VERSION_1: [i32; 6] = [0, 0, 1, 0, 0, 0];
+pub const PACKED_LEN: usize = 18;
+/// Version 1 ends before [`Planning`], and these words stand for the rest. Version 2 ends after
+/// it, and takes the last two.
+const AFTER_VERSION_1: [i32; 8] = [0, 0, 1, 0, 0, 0, 0, 0];
 
 /// The most devices in a mesh, over all its expert groups.
 pub const MAX_DEVICES: usize = 4096;
@@ -101,6 +102,12 @@ pub struct Config {
     pub wire: Option<Wire>,
     /// How a route balances the ranks, and how it fails.
     pub planning: Planning,
+    /// Whether a combine first sums a token's rows on each rank that has any. Each such sum is
+    /// rounded, and travels in the wire format. They are added in the order of their first slots.
+    pub rounds_twice: bool,
+    /// Whether a weighted dispatch also multiplies each row's token with that row of a further
+    /// operand. The gradient of a combine's weights then needs no rows to travel.
+    pub with_products: bool,
 }
 
 impl Config {
@@ -124,6 +131,8 @@ impl Config {
             self.planning.prioritised.into(),
             self.planning.flags_faults.into(),
             self.planning.reports.into(),
+            self.rounds_twice.into(),
+            self.with_products.into(),
         ])
     }
 
@@ -131,6 +140,7 @@ impl Config {
     pub fn unpack(packed: &[i32]) -> Result<Self> {
         let tail = match packed.first() {
             Some(1) => &AFTER_VERSION_1[..],
+            Some(2) => &AFTER_VERSION_1[6..],
             Some(&VERSION) | None => &[],
             Some(version) => {
                 let problem = format!("is {version}, but this release reads 1 to {VERSION}");
@@ -143,7 +153,7 @@ impl Config {
         };
         let flag = |field, value| choice(field, value, &[false, true]);
         let overflows = [Overflow::Error, Overflow::Drop, Overflow::Trim];
-        let overflows = &overflows[..if tail.is_empty() { 3 } else { 2 }];
+        let overflows = &overflows[..if values[0] == 1 { 2 } else { 3 }];
         let wires = [None, Some(Wire::Fp8), Some(Wire::Fp4)];
         let config = Self {
             num_ranks: count("num_ranks", values[1])?,
@@ -163,6 +173,8 @@ impl Config {
                 flags_faults: flag("flags_faults", values[14])?,
                 reports: flag("reports", values[15])?,
             },
+            rounds_twice: flag("rounds_twice", values[16])?,
+            with_products: flag("with_products", values[17])?,
         };
         config.validate()?;
         Ok(config)
@@ -194,6 +206,12 @@ impl Config {
             0..=max_buckets * usize::from(can_lend),
         )?;
         within("num_rounds", num_rounds, 1..=MAX_ROWS)?;
+        let can_multiply = self.weighted && self.wire.is_none();
+        within(
+            "with_products",
+            self.with_products.into(),
+            0..=can_multiply.into(),
+        )?;
         if num_spares + num_placed == 0 {
             multiple("num_experts", self.num_experts, self.num_ranks)?;
         }

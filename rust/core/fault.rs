@@ -83,7 +83,9 @@ pub fn signature(terms: &Terms, max_tokens: usize, top_k: usize, payloads: &[&Sh
         config.alignment,
         config.capacity,
         config.on_overflow as usize,
-        config.weighted.into(),
+        usize::from(config.weighted)
+            | usize::from(config.with_products) << 1
+            | usize::from(config.rounds_twice) << 2,
         config.wire.map_or(0, |wire| wire as usize),
         row_bytes,
         rows.finish() as usize,
@@ -117,7 +119,11 @@ fn describe(word_idx: u64, value: u64) -> String {
         7 => format!("alignment={value}"),
         8 => format!("capacity={value}"),
         9 => format!("on_overflow={:?}", pick(&["error", "drop", "trim"])),
-        10 => pick(&["no weights", "weights"]).into(),
+        10 => format!(
+            "{} and rounding={:?}",
+            ["no weights", "weights", "?", "weights, their gradient"][value as usize & 3],
+            ["once", "twice"][value as usize >> 2 & 1]
+        ),
         11 => format!("wire={}", pick(&["None", "\"fp8\"", "\"fp4\""])),
         12 => format!("rows of {value} bytes"),
         13 => format!("dtypes, shapes and options that hash to {value:08x}"),

@@ -4,6 +4,7 @@
 //! | --- | --- | --- |
 //! | route | `ids`, `placement` if placed, `priority` if prioritised | `group_sizes`, `num_rows`, `demand`, `source`, `expert`, `slots`; and if it reports, `layout`, `totals`, `status` |
 //! | dispatch | `source`, `slots`, `weights` if weighted, each `x` | the rows of each `x` |
+//! | dispatch with products | `source`, `slots`, `weights`, `x`, `rows` | the rows of `x`; and for each row the product of its token, unweighted, with that row of `rows`, or zero for padding |
 //! | combine | `source`, `slots`, `weights` if weighted, `rows` | the sums |
 //! | dot | `source`, `slots`, `x`, `rows` | one product per slot: the gradient of the weights |
 //!
@@ -153,7 +154,9 @@ impl Verb {
             Ok(Shape::new(dtype, &[num_tokens, top_k]))
         };
         let payloads = match operands[2..] {
-            [weights, payload] if config.weighted => {
+            [weights, payload, ref others @ ..]
+                if config.weighted && others.len() == usize::from(config.with_products) =>
+            {
                 expect("weights", weights, &per_slot(payload)?)?;
                 &operands[3..]
             }
@@ -161,6 +164,12 @@ impl Verb {
             _ => &operands[2..],
         };
         let results = match (self, payloads) {
+            (Self::Dispatch, [x, rows]) if config.with_products => {
+                expect("rows", rows, &moved("x", x, num_tokens, config.capacity)?)?;
+                let products = Shape::new(per_slot(x)?.dtype, &[config.capacity]);
+                vec![(*rows).clone(), products]
+            }
+            _ if config.with_products => return Err(unexpected()),
             (Self::Dispatch, _) => payloads
                 .iter()
                 .map(|x| moved("x", x, num_tokens, config.capacity))

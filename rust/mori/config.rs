@@ -115,6 +115,8 @@ impl Config {
             on_overflow: Overflow::Error,
             weighted: false,
             wire: None,
+            rounds_twice: false,
+            with_products: false,
             planning: config::Planning::PLAIN,
         };
         let Self {

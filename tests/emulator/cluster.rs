@@ -44,6 +44,8 @@ pub fn config(num_ranks: usize, num_experts: usize, capacity: usize) -> Config {
         on_overflow: Overflow::Error,
         weighted: false,
         wire: None,
+        rounds_twice: false,
+        with_products: false,
         planning: Planning {
             reports: true,
             ..Planning::PLAIN

@@ -25,6 +25,8 @@ pub fn config(num_ranks: usize, num_experts: usize, capacity: usize) -> Config {
         on_overflow: Overflow::Drop,
         weighted: false,
         wire: None,
+        rounds_twice: false,
+        with_products: false,
         planning: Planning::PLAIN,
     }
 }

@@ -11,6 +11,7 @@ use crate::common::seeded;
 /// Exported programs hold words like these, so their meaning never changes.
 const VERSION_1: [i32; 10] = [1, 4, 2, 16, 96, 8, 0, 1, 1, 2];
 const VERSION_2: [i32; 16] = [2, 4, 2, 18, 96, 8, 0, 2, 0, 1, 5, 0, 3, 1, 0, 1];
+const VERSION_3: [i32; 18] = [3, 4, 2, 16, 96, 8, 0, 1, 1, 0, 0, 0, 1, 0, 0, 0, 1, 0];
 
 prop_compose! {
     fn any_config()(
@@ -20,7 +21,7 @@ prop_compose! {
         on_overflow in select(&[Overflow::Error, Overflow::Drop, Overflow::Trim]),
         (num_spares, num_placed) in prop_oneof![(0..9_usize, Just(0)), (Just(0), 0..9_usize)],
         (num_rounds, [prioritised, flags_faults, reports]) in (1..9_usize, any::<[bool; 3]>()),
-        weighted in any::<bool>(),
+        [weighted, rounds_twice, with_products] in any::<[bool; 3]>(),
         wire in select(&[None, Some(Wire::Fp8), Some(Wire::Fp4)]),
     ) -> Config {
         let (alignment, num_spares, num_placed) = match layout {
@@ -31,7 +32,7 @@ prop_compose! {
         let (num_experts, capacity) = (num_ranks * num_local, room - room % (alignment * num_rounds));
         Config {
             num_ranks, num_groups, num_experts, capacity, alignment, layout, on_overflow, weighted, wire,
-            planning
+            planning, rounds_twice, with_products: with_products && weighted && wire.is_none()
         }
     }
 }
@@ -73,6 +74,8 @@ fn version_1_keeps_its_layout() {
         weighted: true,
         wire: Some(Wire::Fp4),
         planning: Planning::PLAIN,
+        rounds_twice: false,
+        with_products: false,
     };
     assert_eq!(Config::unpack(&VERSION_1), Ok(config));
 }
@@ -98,6 +101,16 @@ fn version_2_keeps_its_layout() {
 }
 
 #[test]
+fn version_3_keeps_its_layout() {
+    let config = Config {
+        wire: None,
+        rounds_twice: true,
+        ..Config::unpack(&VERSION_1).unwrap()
+    };
+    assert_eq!(Config::unpack(&VERSION_3), Ok(config));
+}
+
+#[test]
 fn a_refusal_of_version_2_names_the_field() {
     for (idx, value, message) in [
         (1, 257, "num_spares is 5, outside 0 to 0"),
@@ -118,7 +131,7 @@ fn a_refusal_of_version_2_names_the_field() {
 #[test]
 fn a_refusal_names_the_field() {
     for (idx, value, message) in [
-        (0, 3, "version is 3, but this release reads 1 to 2"),
+        (0, 4, "version is 4, but this release reads 1 to 3"),
         (1, 0, "num_ranks is 0, outside 1 to 4096"),
         (1, 4097, "num_ranks is 4097, outside 1 to 4096"),
         (2, 1025, "num_groups is 1025, outside 1 to 1024"),
@@ -148,7 +161,8 @@ fn a_wrong_length_is_refused() {
         (old, 9),
         (old, 11),
         (old, 16),
-        (new, 0),
+        (&VERSION_3[..], 0),
+        (&VERSION_3[..], 16),
         (new, 10),
         (new, 17),
     ] {

@@ -40,6 +40,8 @@ pub(super) fn check(bench: &Bench<'_>, depth: Depth) -> Result<()> {
         on_overflow: Overflow::Drop,
         weighted: false,
         wire: None,
+        rounds_twice: false,
+        with_products: false,
         planning: Planning {
             reports: true,
             ..Planning::PLAIN
