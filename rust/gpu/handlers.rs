@@ -127,7 +127,7 @@ impl Request {
         };
         // SAFETY: the caller's promise, and XLA gives each result a buffer of its own.
         unsafe { exchange.begin(&local.pe, stream) }?.finish()?;
-        match world::is_blocking() {
+        match world::is_blocking() && !super::muster::covers(local, *launch) {
             true => local.settle(),
             false => Ok(()),
         }

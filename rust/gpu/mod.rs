@@ -6,6 +6,9 @@
 //! XLA's calls to them, and [`emulator`] does the same on XLA's CPU platform, where the [`driver`]
 //! is the stand-in of native/emulator.
 //!
+//! A job has a world of PEs for each of its [`hosts`]. Where a mesh spans several, a [`muster`]
+//! takes each fault to all of them.
+//!
 //! A [`Session`] is a PE that serves `moeway.shmem` and `moeway.mori`, with a heap of its own.
 
 pub mod abi;
@@ -14,9 +17,11 @@ pub mod emulator;
 mod exchange;
 pub mod handlers;
 pub mod heap;
+pub mod hosts;
 mod join;
 pub mod kernels;
 pub mod library;
+pub mod muster;
 mod pe;
 mod progress;
 pub mod self_check;
@@ -34,5 +39,11 @@ pub use watch::wind_down;
 
 /// The targets for the ROCm platform, and those that stand for them on the emulator.
 pub fn targets() -> Vec<crate::ffi::Target> {
-    [handlers::targets(), emulator::targets(), shmem::targets()].concat()
+    [
+        handlers::targets(),
+        emulator::targets(),
+        muster::targets(),
+        shmem::targets(),
+    ]
+    .concat()
 }

@@ -7,19 +7,19 @@ use pyo3::prelude::*;
 use super::peers::PyDirectory;
 use crate::gpu::driver::{self, Device};
 use crate::gpu::self_check::{self, Depth};
-use crate::gpu::{HeapSize, Seat, join, kernels, library, world};
+use crate::gpu::{Seat, hosts, kernels, library, muster, world};
 use crate::peers::{Directory, LocalDirectory};
 use crate::{Error, Result};
 
-/// Connects this process's GPUs, each given as its JAX id, PE number and ordinal. Returns why they
-/// cannot serve, if every process knows that.
+/// Connects this process's GPUs, each given as its JAX id, its number in the job and its ordinal.
+/// Returns why they cannot serve, if every process knows that, or else the host of each GPU.
 #[pyfunction]
 fn rocm_connect(
     py: Python<'_>,
     gpus: Vec<(i32, usize, usize)>,
-    num_pes: usize,
+    num_gpus: usize,
     directory: Option<Py<PyAny>>,
-) -> Result<Option<String>> {
+) -> Result<(Option<String>, Vec<usize>)> {
     let directory: Box<dyn Directory> = match directory {
         Some(directory) => Box::new(PyDirectory(directory)),
         None => Box::new(LocalDirectory::default()),
@@ -29,14 +29,16 @@ fn rocm_connect(
             .map(|&(_, pe_idx, ordinal)| Seat { pe_idx, ordinal }),
     );
     let connect = || {
-        let pes = join(&*directory, &seats, num_pes, HeapSize::for_verbs())?;
-        self_check::on_first_connection(&*directory, &pes)?;
+        let hosts::Connected { topology, pes } = hosts::connect(&*directory, &seats, num_gpus)?;
+        if let Some(seat) = seats.first() {
+            muster::set_host(topology.host_of(seat.pe_idx));
+        }
         world::install(gpus.iter().map(|gpu| gpu.0).zip(pes).collect());
-        Ok(())
+        Ok((0..num_gpus).map(|gpu| topology.host_of(gpu)).collect())
     };
     match py.detach(connect) {
-        Ok(()) => Ok(None),
-        Err(error @ (Error::Reported(_) | Error::SeveralHosts(_))) => Ok(Some(error.to_string())),
+        Ok(hosts) => Ok((None, hosts)),
+        Err(Error::Reported(reason)) => Ok((Some(reason), Vec::new())),
         Err(error) => Err(error.during("connecting the GPUs")),
     }
 }

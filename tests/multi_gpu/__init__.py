@@ -86,3 +86,12 @@ def options(processes=1, devices=4, at_least=2, **env):
         "env": variables,
         "distributed": processes > 1,
     }
+
+
+def two_hosts(devices=2, **env):
+    """The same for two processes that take each other for hosts, by their process namespaces."""
+    as_root = ["--map-root-user"] * bool(os.getuid())
+    apart = ["unshare", *as_root, "--pid", "--kill-child", "--mount-proc"]
+    if subprocess.run([*apart, "true"], capture_output=True).returncode:
+        pytest.skip("this needs the right to make a process namespace")
+    return {**options(2, devices, **env), "prefix": lambda idx: apart * idx}

@@ -18,6 +18,18 @@ def test_contract(processes, devices):
     rerun.contract(quick=not WHOLE, gpu=True, timeout=3500 if WHOLE else 240, **options)
 
 
+@pytest.mark.skipif(not WHOLE, reason="`make test-gpu-contract` runs it")
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
+def test_contract_on_two_hosts(ragged):
+    if ragged and multi_gpu.real_gpus():
+        pytest.skip("GPUs take the ragged path anyway")
+    # Tokens do cross in collectives here, and only jax.set_mesh gives a nested shard_map devices.
+    left_out = "not gathers_no_tokens and not nested_shard_maps"
+    args = ["-k", left_out, *["-p", "xla_backend.stand_in"] * ragged]
+    rerun.contract(*args, gpu=True, exact=False, timeout=3500, **multi_gpu.two_hosts())
+
+
 def far_rows():
     width, alignment = 2**16, 2**15 + 1
     x = np.random.default_rng(0).standard_normal((2, width)).astype(jnp.bfloat16)

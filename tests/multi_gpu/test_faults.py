@@ -1,10 +1,8 @@
-"""Peers that die, stall or live elsewhere, Ctrl-C, and exit with calls in flight."""
+"""Peers that die or stall, Ctrl-C, and exit with calls in flight."""
 
 import contextlib
-import logging
 import os
 import signal
-import subprocess
 import time
 from unittest import mock
 
@@ -15,13 +13,13 @@ import pytest
 
 import moeway
 import multi_gpu
-from moeway import mori, rocm
+from moeway import rocm
 from moeway._backends.gpu import exchange as gpu
 from support import harness, launch, model
 
 
-def round_trip(x, ids, backend="native"):
-    routing = harness.route(ids, num_experts=jax.device_count(), backend=backend)
+def round_trip(x, ids):
+    routing = harness.route(ids, num_experts=jax.device_count(), backend="native")
     return moeway.combine(moeway.dispatch(x, routing), routing)
 
 
@@ -97,35 +95,6 @@ def test_a_kernel_stops_waiting(victim, sent, cause):
         job.wait_for_output(0, f"moeway.combine: {cause}")
         assert time.monotonic() - start < 10
     assert not any("moeway" in name for name in set(os.listdir("/dev/shm")) - before)
-
-
-def fall_back():
-    records = []
-    logging.getLogger("moeway").addFilter(records.append)
-    for width in (4, 5):
-        assert (harness.run(lambda *args: round_trip(*args, "auto"), *operands(width)) == 1).all()
-    refusal = raised(lambda: harness.run(round_trip, *operands()))
-    drop_in = raised(lambda: mori.jax.shmem_init_attr(launch.index(), 2))
-    return [record.getMessage() for record in records], refusal, drop_in
-
-
-def test_gpus_of_several_hosts_take_the_xla_back_end():
-    apart = [
-        "unshare",
-        *["--map-root-user"] * bool(os.getuid()),
-        "--pid",
-        "--kill-child",
-        "--mount-proc",
-    ]
-    if subprocess.run([*apart, "true"], capture_output=True).returncode:
-        pytest.skip("this needs the right to make a process namespace")
-    options = multi_gpu.options(2, 1)
-    for logged, refusal, drop_in in launch.run(
-        fall_back, prefix=lambda idx: apart * idx, **options
-    ):
-        assert len(logged) == 1 and "GPUs 0 and 1 are on different hosts" in logged[0]
-        assert "different hosts" in refusal and 'backend="xla"' in refusal
-        assert "is on another host" in drop_in and "use moeway.route" in drop_in
 
 
 def one_process_has_no_room():

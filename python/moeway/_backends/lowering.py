@@ -13,6 +13,8 @@ from moeway._backends import xla
 from moeway._backends.cpu import exchange as cpu
 from moeway._backends.cpu import hosts as cpu_hosts
 from moeway._backends.gpu import exchange as gpu
+from moeway._backends.gpu import hosts as gpu_hosts
+from moeway._backends.gpu import topology as gpu_topology
 from moeway._backends.gpu import world as gpu_world
 from moeway._config import Config, Verb
 from moeway._jax.compat import with_all_manual_axes
@@ -34,7 +36,7 @@ class Implementation(Protocol):
 def _native_or_reason(platform: str | None, config: Config, module: Any) -> Implementation | str:
     """The native back end for a platform, or the reason why none can serve the current mesh."""
     if platform == "cpu" and gpu_world.is_emulated():
-        return gpu_world.obstacle() or gpu.emulated_exchange
+        return gpu_world.obstacle() or _on_gpus(platform, config, module)
     if platform == "cpu" and not cpu.CAN_SPAN_PROCESSES and jax.process_count() > 1:
         return f"this release cannot match calls between processes on JAX {jax.__version__}"
     if platform == "cpu" and config.backend == "auto":
@@ -42,8 +44,23 @@ def _native_or_reason(platform: str | None, config: Config, module: Any) -> Impl
     if platform == "cpu":
         return cpu.exchange
     if platform == "rocm":
-        return gpu_world.obstacle() or gpu.exchange
+        return gpu_world.obstacle() or _on_gpus(platform, config, module)
     return f"there are no native kernels for {platform or 'this platform'}"
+
+
+def _on_gpus(platform: str, config: Config, module: Any) -> Implementation | str:
+    """The same for GPUs that are connected. On the CPU they are the emulator's."""
+    topology = gpu_topology.of_lowering(module, config)
+    if topology is None:
+        return gpu.exchange if platform == "rocm" else gpu.emulated_exchange
+    if isinstance(topology, str):
+        return topology
+    return functools.partial(
+        gpu_hosts.exchange,
+        platform="rocm" if platform == "rocm" else "emulated",
+        topology=topology,
+        collectives=xla.for_platform(platform, False),
+    )
 
 
 def choose(platform: str | None, config: Config, module: Any) -> Implementation:

@@ -1,4 +1,4 @@
-"""Connects the GPUs of all processes to each other, once."""
+"""Connects the GPUs of each host of the job to each other, once."""
 
 import itertools
 import os
@@ -13,6 +13,8 @@ _lock = threading.Lock()
 _attempts = itertools.count()
 #: Empty until the first attempt to connect; then why the GPUs cannot serve, or `None`.
 _outcome: list[str | None] = []
+#: The host and the PE number of each GPU that is connected.
+_pes: dict[jax.Device, tuple[int, int]] = {}
 
 
 def is_emulated() -> bool:
@@ -26,13 +28,23 @@ def hip_library() -> str:
 
 
 def devices() -> list[jax.Device]:
-    """The GPUs of all processes, in the order of their PE numbers."""
+    """The GPUs of all processes, in the order in which each host numbers its PEs."""
     platform = "cpu" if is_emulated() else "rocm"
     try:
         found = jax.devices(platform)
     except RuntimeError:
         return []
     return sorted(found, key=lambda device: (device.process_index, device.id))
+
+
+def pe_of(device: jax.Device) -> tuple[int, int] | None:
+    """A GPU's host, and its PE number there; `None` for a device that is not connected."""
+    return _pes.get(device)
+
+
+def num_hosts() -> int:
+    """The hosts of the job's GPUs. It is 1 until they are connected."""
+    return 1 + max((host for host, _ in _pes.values()), default=0)
 
 
 def ordinal(device: jax.Device) -> int:
@@ -56,7 +68,7 @@ def obstacle() -> str | None:
 
 
 def connect() -> None:
-    """Gives each GPU its heap, lets it address the heaps of the others, and checks its kernels.
+    """Gives each GPU its heap, lets it address the others of its host, and checks its kernels.
 
     Lowering a verb does this, so only a program that was lowered elsewhere, as by `jax.export`,
     needs the call. Every process must make it. Once it has succeeded, it does nothing.
@@ -72,14 +84,16 @@ def connect() -> None:
 def _attempt() -> str | None:
     everyone = devices()
     own = [
-        (device.id, pe_idx, ordinal(device))
-        for pe_idx, device in enumerate(everyone)
+        (device.id, idx, ordinal(device))
+        for idx, device in enumerate(everyone)
         if device.process_index == device.client.process_index()
     ]
     prefix = f"rocm/{next(_attempts)}"
     directory = private.KeyValueStore(prefix) if len(own) < len(everyone) else None
-    _outcome[:] = [_native.rocm_connect(own, len(everyone), directory)]
-    return _outcome[0]
+    reason, hosts = _native.rocm_connect(own, len(everyone), directory)
+    _pes.update({everyone[idx]: (host, hosts[:idx].count(host)) for idx, host in enumerate(hosts)})
+    _outcome[:] = [reason]
+    return reason
 
 
 def set_blocking(blocking: bool) -> None:
