@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from moeway import _capacity, _checks, _native, _primitives
-from moeway._config import NAN_PRIORITY, Backend, Config, Layout, OnError, OnOverflow
+from moeway._config import NAN_PRIORITY, Backend, Config, Layout, OnError, OnOverflow, Rounding
 from moeway._jax.compat import unify, usual_promotion
 from moeway._routing import Routing, made_here
 
@@ -29,6 +29,7 @@ def route(
     on_overflow: OnOverflow = "error",
     priority: jax.Array | None = None,
     on_error: OnError = "raise",
+    rounding: Rounding = "once",
     backend: Backend = "auto",
 ) -> Routing:
     """Agrees, between the ranks of `axis_name`, where every row goes. It moves no token data.
@@ -65,6 +66,9 @@ def route(
             `"trim"` cuts those of lowest priority. `None` cuts the latest tokens.
         on_error: `"flag"` raises nothing when the program runs. A bad id counts as no expert, an
             overflow is trimmed, and `Routing.ok` is false.
+        rounding: `"once"` brings every row back to its token, and rounds the sum once. With
+            `"twice"` each rank first sums and rounds the rows that it holds of a token, so one row
+            comes back from each rank. It holds for `combine`, and for the gradient of `dispatch`.
         backend: `"native"` is moeway's own kernels, which `"auto"` picks wherever they can serve.
             Elsewhere it picks `"xla"`, which gives the same results from XLA's collectives.
 
@@ -80,6 +84,7 @@ def route(
     _checks.option("layout", layout, Layout)
     _checks.option("on_overflow", on_overflow, OnOverflow)
     _checks.option("on_error", on_error, OnError)
+    _checks.option("rounding", rounding, Rounding)
     _checks.option("backend", backend, Backend)
     axis_names, num_ranks = _checks.mesh_axes(axis_name)
     _checks.integer("ranks * tokens * top_k", num_ranks * ids.size, 0, _native.MAX_ROWS)
@@ -106,6 +111,7 @@ def route(
         num_placed=0 if placement is None else operands[1].shape[1],
         prioritised=priority is not None,
         on_error=on_error,
+        rounding=rounding,
     )
     choose = _capacity.choose_rounds if in_rounds else _capacity.choose
     config = choose(config, (ids.shape[0], ids.shape[1]), capacity, capacity_factor)

@@ -31,16 +31,26 @@ def dispatch(x, plan, weights=None, *, wire=None):
     return (_column(factors, out) * out.astype(wide)).astype(x.dtype)
 
 
-@np.errstate(all="ignore")
-def combine(rows, plan, weights=None, *, wire=None):
+def combine(rows, plan, weights=None, *, wire=None, rounding="once"):
     """`[ranks * tokens, ...]`: the sum of each token's rows."""
+    if rounding == "once":
+        return _sum(quantise(rows, wire), plan.rows, weights)
+    ranks = np.where(plan.kept, plan.rows // max(plan.capacity, 1), -1)
+    num_tokens, num_ranks = len(ranks), ranks.max(initial=0) + 1
+    sums = [_sum(rows, np.where(ranks == r, plan.rows, -1), weights) for r in range(num_ranks)]
+    # Each slot names its rank's sum, which counts once, at the first of them.
+    slots = np.where(plan.kept, ranks * num_tokens + np.arange(num_tokens)[:, None], -1)
+    return _sum(quantise(np.concatenate(sums), wire), slots, None)
+
+
+@np.errstate(all="ignore")
+def _sum(rows, slots, weights):
     wide = _accumulator(rows.dtype)
     wider = np.float64 if wide == np.float32 else np.longdouble
-    rows = quantise(rows, wire)
-    out = np.zeros((len(plan.rows), *rows.shape[1:]), wide)
-    for slot, row in enumerate(plan.rows.T):
+    out = np.zeros((len(slots), *rows.shape[1:]), wide)
+    for slot, row in enumerate(slots.T):
         if weights is None:
-            adds = (row >= 0) & ~(plan.rows[:, :slot] == row[:, None]).any(axis=1)
+            adds = (row >= 0) & ~(slots[:, :slot] == row[:, None]).any(axis=1)
             factors = np.ones(adds.sum(), wide)
         else:
             adds = row >= 0

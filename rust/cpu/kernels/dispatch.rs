@@ -4,10 +4,10 @@ use super::element::{Element, Isa, Sum};
 use super::rows::{Encoding, Landing, Offer, foreign_routing, part_of};
 use super::workers::{self, Tasks};
 use super::{arithmetic, cache, pages};
-use crate::Result;
 use crate::core::config::Place;
 use crate::core::plan::Slot;
 use crate::core::tensor::{cast, cast_mut};
+use crate::{Error, Result};
 
 /// Results of this size, over a whole group, would not stay in the cache for the experts anyway.
 const STREAMED_BYTES: usize = 64 << 20;
@@ -63,6 +63,41 @@ impl<'a> Receiver<'a> {
             arithmetic::scale::<E>(isa, factor, cast(delivery.bytes)?, cast_mut(out)?);
             Ok(())
         });
+    }
+
+    /// Multiplies each row of `rows` with its token, and gives zero for padding. An offer is as
+    /// for [`Self::scale`].
+    pub fn multiply<E: Element>(self, rows: &'a [E], out: &'a mut [E::Sum], tasks: &mut Tasks<'a>) {
+        let (isa, row_len) = (
+            Isa::detect(),
+            rows.len().checked_div(out.len()).unwrap_or(0),
+        );
+        let (used, padding) = out.split_at_mut(num_used(self.source));
+        padding.fill(E::Sum::ZERO);
+        let multiply_run = move |first_row: usize, run: &mut [E::Sum]| {
+            for (row, out) in (first_row..).zip(run) {
+                *out = E::Sum::ZERO;
+                if let Some((sender, token)) = self.origin(row)? {
+                    let token = cast(part_of(self.group, sender, 2)?.stored(token)?)?;
+                    *out = arithmetic::dot(isa, token, &rows[row * row_len..][..row_len]);
+                }
+            }
+            Ok(())
+        };
+        tasks.push_rows(used, 1, 2 * row_len * size_of::<E>(), move |first, run| {
+            multiply_run(first, run).map_err(|error: Error| error.on(self.place))
+        });
+    }
+
+    /// The sender and the token of a row, unless it is padding.
+    fn origin(self, row: usize) -> Result<Option<(usize, usize)>> {
+        let Ok(source) = usize::try_from(self.source[row]) else {
+            return Ok(None);
+        };
+        let sender = source
+            .checked_div(self.num_tokens)
+            .ok_or_else(foreign_routing)?;
+        Ok(Some((sender, source % self.num_tokens)))
     }
 
     /// Calls `write` for each row in use with its token from array `part`, and pads the rest.
@@ -123,14 +158,10 @@ impl<'a> Receiver<'a> {
     ) -> Result<()> {
         let mut landing = Landing::default();
         for rows in rows.chunk_by_mut(|(a, _), (b, _)| self.source[*a] == self.source[*b]) {
-            let Ok(source) = usize::try_from(self.source[rows[0].0]) else {
+            let Some((sender, token)) = self.origin(rows[0].0)? else {
                 rows.iter_mut().for_each(|(_, out)| out.fill(0));
                 continue;
             };
-            let sender = source
-                .checked_div(self.num_tokens)
-                .ok_or_else(foreign_routing)?;
-            let token = source % self.num_tokens;
             let bytes = part_of(self.group, sender, part)?.read(token, &mut landing)?;
             for &mut (row, ref mut out) in rows {
                 let delivery = Delivery {

@@ -97,6 +97,8 @@ impl<'a> Participant<'a> {
                 payloads.map(|&x| Rows::of(x, codec)).collect()
             }
             Verb::Combine | Verb::Dot => {
+                // With two roundings it is the sums that are quantised.
+                let codec = codec.filter(|_| !self.terms.config.rounds_twice);
                 let (rows, num_rows) = (Rows::of(self.payload(), codec)?, self.num_offered()?);
                 let bytes = rows.bytes.get(..num_rows * rows.row_bytes);
                 Ok(vec![Rows {
@@ -180,7 +182,12 @@ impl<'a> Participant<'a> {
                 };
                 if config.weighted {
                     let dtype = float(self.payload().shape)?;
-                    with_element!(dtype, E => receiver.scale::<E>(next(), tasks));
+                    with_element!(dtype, E => {
+                        receiver.scale::<E>(next(), tasks);
+                        if config.with_products {
+                            receiver.multiply::<E>(cast(operand(4))?, cast_mut(next())?, tasks);
+                        }
+                    });
                 } else {
                     for part in 0..num_results {
                         receiver.padding = self.terms.padding_of(part);
@@ -200,7 +207,12 @@ impl<'a> Participant<'a> {
                     collector.dot::<E>(cast(operand(2))?, cast_mut(next())?, tasks);
                 } else {
                     let weights = config.weighted.then(|| cast(operand(2))).transpose()?;
-                    collector.sum::<E>(weights, cast_mut(next())?, tasks);
+                    if config.rounds_twice {
+                        let like = Rows::of(self.payload(), self.terms.codec())?;
+                        collector.sum_by_rank::<E>(weights, like, cast_mut(next())?, tasks);
+                    } else {
+                        collector.sum::<E>(weights, cast_mut(next())?, tasks);
+                    }
                 });
             }
         }

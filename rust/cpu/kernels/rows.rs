@@ -164,6 +164,13 @@ pub(super) struct Landing {
     encoded: Vec<u8>,
 }
 
+impl Landing {
+    /// The row of `num_bytes` that was last restored here.
+    pub fn row(&self, num_bytes: usize) -> &[u8] {
+        &bytemuck::cast_slice(&self.row)[..num_bytes]
+    }
+}
+
 /// The array at position `part` of the offer of `rank`.
 pub(super) fn part_of<'a>(
     group: &'a [Offer<'a>],
