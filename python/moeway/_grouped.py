@@ -1,4 +1,4 @@
-"""`grouped_matmul`: `ragged_dot` for the rows of a dispatch, with no wasted work on the CPU.
+"""`grouped_matmul`: `ragged_dot` for the rows of a dispatch, with no wasted work.
 
 The product and its two gradients are the partial derivatives of one trilinear form,
 
@@ -9,6 +9,7 @@ differentiation.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -35,13 +36,16 @@ _TAKES: dict[Role, tuple[Role, Role]] = {
 _FEW_ROWS = 32
 #: The rows of one product on the CPU. With one row, XLA would emit a loop many times slower.
 _LARGE_TILE, _SMALL_TILE = 128, 8
+#: The first JAX whose XLA has a grouped product for GPUs.
+_GROUPS_ON_GPUS = (0, 10, 2)
 
 
 def grouped_matmul(rows: jax.Array, weights: jax.Array, group_sizes: jax.Array) -> jax.Array:
     """Multiplies each expert's rows by that expert's matrix.
 
-    On a GPU or TPU it is `jax.lax.ragged_dot`. On the CPU, `ragged_dot` multiplies every row of
-    the buffer by every expert; this visits only the rows in use, and only experts that have some.
+    On the CPU, and on a GPU before JAX 0.10.2, `jax.lax.ragged_dot` multiplies every row of the
+    buffer by every expert; this visits only the rows in use, and only experts that have some.
+    Elsewhere it is `ragged_dot`.
 
         rows = moeway.grouped_matmul(rows, w_experts, routing.group_sizes)
 
@@ -141,6 +145,47 @@ def _by_ragged_dot(
         return out.astype(dtype)
     weights = right if gives == "out" else right.swapaxes(1, 2)
     return in_use(jax.lax.ragged_dot(left, weights, ends - begins)).astype(dtype)
+
+
+def _lower_for_gpus(ctx: Any, *operands: Any, **params: Any) -> Any:
+    product = _by_kernels if _needs_kernels(ctx) else _by_ragged_dot
+    return mlir.lower_fun(product, multiple_results=False)(ctx, *operands, **params)
+
+
+def _needs_kernels(ctx: Any) -> bool:
+    """Whether XLA has no grouped product, and a Triton kernel can take its place."""
+    module, mesh = ctx.module_context, jax.sharding.get_abstract_mesh()
+    # An exported program outlives this JAX, whose form of a kernel no other need read.
+    if jax.__version_info__ >= _GROUPS_ON_GPUS or module.lowering_parameters.for_export:
+        return False
+    # XLA cannot partition a kernel, and would gather the experts of all devices.
+    spread = math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+    if max(spread, getattr(module.axis_context, "num_devices", 1)) > 1:
+        return False
+    # Triton needs NVIDIA's Ampere or later.
+    backend = module.backend
+    if backend is not None and "cuda" in backend.platform_version.lower():
+        return all(float(it.compute_capability) >= 8 for it in backend.local_devices())
+    return True
+
+
+@usual_promotion()
+def _by_kernels(
+    sizes: jax.Array,
+    left: jax.Array,
+    right: jax.Array,
+    gives: Role,
+    dtype: np.dtype,
+    interpret: bool = False,
+) -> jax.Array:
+    from moeway import _grouped_kernels as kernels  # Pallas is slow to import.
+
+    if not kernels.can_multiply(left, right, len(sizes)):
+        return _by_ragged_dot(sizes, left, right, gives, dtype)
+    operands = *_bounds(sizes, len(left)), left, right, dtype
+    if gives == "weights":
+        return kernels.over_groups(*operands, interpret=interpret)
+    return kernels.by_groups(*operands, transposed=gives == "rows", interpret=interpret)
 
 
 @usual_promotion()
@@ -243,3 +288,4 @@ ad.primitive_transposes[grouped_p] = _transpose
 batching.primitive_batchers[grouped_p] = _batch
 mlir.register_lowering(grouped_p, mlir.lower_fun(_by_ragged_dot, multiple_results=False))
 mlir.register_lowering(grouped_p, mlir.lower_fun(_on_cpu, multiple_results=False), platform="cpu")
+mlir.register_lowering(grouped_p, _lower_for_gpus, platform="gpu")

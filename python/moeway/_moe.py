@@ -1,8 +1,9 @@
 """`moe`: the three verbs in one call on global arrays."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
-from moeway import _checks, _specs
+from moeway import _checks, _chunks, _specs
 from moeway._config import Wire
 from moeway._repeat import sum_rounds
 from moeway._route import IN_ROUNDS, route
@@ -56,6 +57,7 @@ def moe(
     token_spec: P | None = None,
     param_specs: Any = None,
     wire: Wire | None = None,
+    chunks: int = 1,
     return_routing: bool = False,
     return_stats: bool = False,
     **route_options: Any,
@@ -93,7 +95,11 @@ def moe(
             it leaves out split the first axis further.
         param_specs: Specs for a prefix of `expert_params`; by default, `P(axis_name)`.
         wire: As for `dispatch` and `combine`.
-        return_routing: Returns the `Routing` of all devices too, for `expert_load`.
+        chunks: A rank's tokens go in up to this many equal parts, and one part's exchange runs
+            beside another's experts. Each part is routed on its own, so `capacity` is one part's.
+            The parts fetch their spares together, and `expert_fn` sees the groups of all of them.
+        return_routing: Returns the `Routing` of all devices too, for `expert_load`. With `chunks`
+            above 1, it is a list with one for each part.
         return_stats: Returns a `Stats` too, as the last result.
         route_options: As for `route`, so `capacity` is one rank's. `num_experts` defaults to the
             first axis of the parameters that `axis_name` splits.
@@ -108,6 +114,7 @@ def moe(
         raise ValueError('moe takes only layout="expert"; for another, call the verbs themselves')
     if route_options.get("on_overflow") == "repeat":
         route_options["on_overflow"] = IN_ROUNDS
+    chunks = _checks.integer("chunks", chunks, 1, _chunks.MAX_CHUNKS)
     ids = _checks.array("expert_ids", expert_ids)
     per_slot = {"weights": weights, "priority": route_options.pop("priority", None)}
     x = _check_tokens(x, ids, per_slot)
@@ -137,24 +144,42 @@ def moe(
             missing = [0] * (dim or 0) + [-num_experts % num_ranks] if is_short else []
             yield _specs.pad(a, missing, _specs.entries_of(spec), mesh)
 
-    def one_round(inputs: Any, routing: Routing) -> jax.Array:
-        params, x, weights = inputs
-        assert routing.group_sizes is not None
-        rows = dispatch(x, routing, wire=wire)
-        with jax.named_scope("moeway.experts"):
-            rows = expert_fn(params, rows, routing.group_sizes)
-        return combine(rows, routing, weights, wire=wire)
+    def one_round(inputs: Any, routings: Sequence[Routing]) -> jax.Array:
+        copies, xs, weights = inputs
+
+        def send(idx: int) -> Any:
+            return dispatch(xs[idx], routings[idx], wire=wire)
+
+        def compute(idx: int, rows: Any) -> jax.Array:
+            copy, sizes = _chunks.groups_of(routings, idx)
+            with jax.named_scope("moeway.experts"):
+                return expert_fn(copies[copy], rows, sizes)
+
+        def bring_back(idx: int, rows: jax.Array) -> jax.Array:
+            return combine(rows, routings[idx], weights[idx], wire=wire)
+
+        return _chunks.pipeline(len(routings), send, compute, bring_back)
 
     def on_device(params: Any, x: Any, ids: jax.Array, per_slot: Any, table: Any) -> Any:
         shape = ids.shape[:-1]
         x, ids, per_slot = jax.tree.map(
             lambda a: a.reshape(math.prod(shape), *a.shape[len(shape) :]), (x, ids, per_slot)
         )
-        options = {**route_options, "placement": table, "priority": per_slot["priority"]}
-        routing = route(ids, axis_name=expert_axes, **options)
-        params = _fetch(params, dims, routing) if lends else params
-        out = sum_rounds(one_round, (params, x, per_slot["weights"]), routing)
-        stats = _stats(routing, shape, data_axes) if return_stats else None
+        all_ids, xs, weights, priorities = _chunks.cut(
+            ids, (x, per_slot["weights"], per_slot["priority"]), chunks
+        )
+        options = {**route_options, "axis_name": expert_axes, "placement": table}
+        routings = [
+            route(own, priority=priority, **options)
+            for own, priority in zip(all_ids, priorities, strict=True)
+        ]
+        if lends:
+            copies = [_fetch(params, dims, it) for it in _chunks.borrow_together(routings)]
+        else:
+            copies = [params]
+        out = sum_rounds(one_round, (copies, xs, weights), routings)[: len(ids)]
+        stats = _stats(routings, shape, data_axes) if return_stats else None
+        routing = routings if chunks > 1 else routings[0]
         return out.reshape(*shape, *out.shape[1:]), routing if return_routing else None, stats
 
     missing = [
@@ -225,14 +250,19 @@ def _fetch(params: Any, dims: list[int | None], routing: Routing) -> Any:
     return jax.tree.unflatten(tree, fetched)
 
 
-def _stats(routing: Routing, token_shape: tuple[int, ...], data_axes: _specs.Axes) -> Stats:
-    assert routing.expert_demand is not None
-    assert routing.ok is not None
+def _stats(
+    routings: Sequence[Routing], token_shape: tuple[int, ...], data_axes: _specs.Axes
+) -> Stats:
+    def words_of(routing: Routing) -> jax.Array:
+        assert routing.expert_demand is not None
+        assert routing.ok is not None
+        return jnp.concatenate([routing.expert_demand, (~routing.ok).astype(jnp.int32)])
+
     # The ranks of an expert group hold the same numbers. The maximum tells JAX so.
-    words = jnp.concatenate([routing.expert_demand, (~routing.ok).astype(jnp.int32)])
-    words = jax.lax.psum(jax.lax.pmax(words, routing._config.axis_names), data_axes)
-    kept = routing.kept.reshape(*token_shape, routing.kept.shape[1])
-    return Stats(kept, words[:-1], words[-1] == 0)
+    words = functools.reduce(jnp.add, map(words_of, routings))
+    words = jax.lax.psum(jax.lax.pmax(words, routings[0]._config.axis_names), data_axes)
+    kept = jax.lax.concatenate([routing.kept for routing in routings], 0)[: math.prod(token_shape)]
+    return Stats(kept.reshape(*token_shape, kept.shape[1]), words[:-1], words[-1] == 0)
 
 
 def _check_tokens(x: Any, ids: jax.Array, per_slot: dict[str, Any]) -> Any:

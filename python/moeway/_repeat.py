@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -20,21 +20,27 @@ Round = Callable[[list[Any], jax.Array], jax.Array]
 
 
 def sum_rounds(
-    layer: Callable[[Any, Routing], jax.Array], inputs: Any, routing: Routing
+    layer: Callable[[Any, Sequence[Routing]], jax.Array], inputs: Any, routings: Sequence[Routing]
 ) -> jax.Array:
-    """The sum of `layer(inputs, part)` over the parts of the buffer that any device uses.
+    """The sum of `layer(inputs, parts)` over the parts of the buffers that any device uses. The
+    routings are alike, and take their rounds together.
 
     The first round keeps what its backward pass needs, so a call that fits computes nothing twice.
     The others keep nothing, and are computed again.
     """
-    config, peak = routing._config, routing._peak
-    if peak is None:
-        return layer(inputs, routing)
-    size = config.capacity // config.num_rounds
-    # An input's gradient is then summed over the devices once, and not in every round.
-    inputs = jax.tree.map(lambda x: unify([x], varying_axes(peak))[0], inputs)
+    config, peaks = routings[0]._config, [it._peak for it in routings if it._peak is not None]
+    if peaks or len(routings) > 1:
+        # An input's gradient is then summed over the devices once, and not at each use.
+        inputs = jax.tree.map(lambda x: unify([x], varying_axes(routings[0].source))[0], inputs)
+    if not peaks:
+        return layer(inputs, routings)
+    peak, size = functools.reduce(jnp.maximum, peaks), config.capacity // config.num_rounds
+
+    def from_row(start: jax.Array) -> jax.Array:
+        return layer(inputs, [_part(routing, start, size) for routing in routings])
+
     # Tracing makes an argument of every array that the layer reads, even through a closure.
-    traced = jax.make_jaxpr(lambda start: layer(inputs, _part(routing, start, size)))(peak[0])
+    traced = jax.make_jaxpr(from_row)(peak[0])
     (result,) = traced.out_avals
 
     def one_round(arrays: list[Any], start: jax.Array) -> jax.Array:

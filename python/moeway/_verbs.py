@@ -2,25 +2,51 @@
 
 import dataclasses
 import math
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar, overload
 
 import jax
 import jax.numpy as jnp
 
-from moeway import _capacity, _checks, _primitives
+from moeway import _capacity, _checks, _overlap, _primitives
 from moeway._config import Config, Wire, accumulator
 from moeway._jax.compat import unify, varying_axes
 from moeway._routing import Routing
 
 Tree = TypeVar("Tree")
+Other = TypeVar("Other")
 
 
+@overload
 def dispatch(
-    x: Tree, routing: Routing, weights: jax.Array | None = None, *, wire: Wire | None = None
-) -> Tree:
+    x: Tree,
+    routing: Routing,
+    weights: jax.Array | None = None,
+    *,
+    wire: Wire | None = None,
+    meanwhile: None = None,
+) -> Tree: ...
+@overload
+def dispatch(
+    x: Tree,
+    routing: Routing,
+    weights: jax.Array | None = None,
+    *,
+    wire: Wire | None = None,
+    meanwhile: Callable[[], Other],
+) -> tuple[Tree, Other]: ...
+def dispatch(
+    x: Any,
+    routing: Routing,
+    weights: jax.Array | None = None,
+    *,
+    wire: Wire | None = None,
+    meanwhile: Callable[[], Any] | None = None,
+) -> Any:
     """Sends each token to the rows that `routing` gives it.
 
         rows, scales = moeway.dispatch((x_fp8, x_scales), routing)
+        rows, shared = moeway.dispatch(x, routing, meanwhile=lambda: shared_expert(x))
 
     Args:
         x: `[tokens, ...]` of any dtype, or a pytree of such arrays.
@@ -29,25 +55,56 @@ def dispatch(
             models that gate before the expert. `x` must then be of a dtype that `combine` takes.
         wire: Quantises the float16, bfloat16, float32 and float64 arrays while they travel.
             Gradients pass straight through, unquantised.
+        meanwhile: Any JAX code that calls no verb. It runs while the rows travel, and so does its
+            backward pass.
 
     Returns:
         `[capacity, ...]` for each array: the tokens' own bits, and zero bytes in padding rows.
+        With `meanwhile`, the pair of that and `meanwhile()`.
     """
     config = _config_of_call(routing, weights, wire)
     sizes = len(routing._slots), "the number of tokens", config.capacity
     leaves, tree = _arrays("x", x, *sizes, weighted=config.weighted)
     _capacity.warn_if_large(config, sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in leaves))
+    if weights is not None:
+        weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
     tables = _verified(routing, routing.source, routing._slots)
-    if weights is None:
-        return jax.tree.unflatten(tree, _copy(config, tables, leaves))
-    weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
-    rows = [_bind(_primitives.dispatch_p, config, tables, weights, [x])[0] for x in leaves]
-    return jax.tree.unflatten(tree, rows)
+
+    def exchange() -> Any:
+        if weights is None:
+            return jax.tree.unflatten(tree, _copy(config, tables, leaves))
+        rows = [_bind(_primitives.dispatch_p, config, tables, weights, [x])[0] for x in leaves]
+        return jax.tree.unflatten(tree, rows)
+
+    return _overlap.beside(exchange, meanwhile)
 
 
+@overload
 def combine(
-    rows: jax.Array, routing: Routing, weights: jax.Array | None = None, *, wire: Wire | None = None
-) -> jax.Array:
+    rows: jax.Array,
+    routing: Routing,
+    weights: jax.Array | None = None,
+    *,
+    wire: Wire | None = None,
+    meanwhile: None = None,
+) -> jax.Array: ...
+@overload
+def combine(
+    rows: jax.Array,
+    routing: Routing,
+    weights: jax.Array | None = None,
+    *,
+    wire: Wire | None = None,
+    meanwhile: Callable[[], Other],
+) -> tuple[jax.Array, Other]: ...
+def combine(
+    rows: jax.Array,
+    routing: Routing,
+    weights: jax.Array | None = None,
+    *,
+    wire: Wire | None = None,
+    meanwhile: Callable[[], Any] | None = None,
+) -> Any:
     """Brings each token's rows back to its rank, and sums them.
 
     The sum is taken in float32 (float64 for float64), and rounded once; a partial sum that
@@ -62,9 +119,11 @@ def combine(
         weights: `[tokens, top_k]`, which multiplies each kept slot's row. `None` adds each of a
             token's rows once, even one that several slots share; the rank layout takes no other.
         wire: Quantises the rows while they travel. Gradients pass straight through, unquantised.
+        meanwhile: As for `dispatch`.
 
     Returns:
         `[tokens, ...]` in the dtype of `rows`. A token with no kept slot gets zeros.
+        With `meanwhile`, the pair of that and `meanwhile()`.
     """
     config = _config_of_call(routing, weights, wire)
     rows = _checks.array("rows", rows)
@@ -78,10 +137,20 @@ def combine(
             )
         weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
     tables = _verified(routing, routing.source, routing._slots)
-    return _bind(_primitives.combine_p, config, tables, weights, [rows])[0]
+    return _overlap.beside(
+        lambda: _bind(_primitives.combine_p, config, tables, weights, [rows])[0], meanwhile
+    )
 
 
-def fetch_experts(params: Tree, routing: Routing) -> Tree:
+@overload
+def fetch_experts(params: Tree, routing: Routing, *, meanwhile: None = None) -> Tree: ...
+@overload
+def fetch_experts(
+    params: Tree, routing: Routing, *, meanwhile: Callable[[], Other]
+) -> tuple[Tree, Other]: ...
+def fetch_experts(
+    params: Any, routing: Routing, *, meanwhile: Callable[[], Any] | None = None
+) -> Any:
     """Gives each of this rank's groups the parameters of its expert.
 
         routing = moeway.route(expert_ids, num_experts=256, axis_name="ep", spares=4)
@@ -94,9 +163,11 @@ def fetch_experts(params: Tree, routing: Routing) -> Tree:
     Args:
         params: `[local_experts, ...]` of any dtype, or a pytree of such arrays.
         routing: From `route`, in the expert layout and without a placement.
+        meanwhile: As for `dispatch`.
 
     Returns:
         `[groups, ...]` for each array, with zeros for the groups that have no expert.
+        With `meanwhile`, the pair of that and `meanwhile()`.
     """
     config = _checks.routing(routing)
     if config.layout == "rank":
@@ -106,22 +177,30 @@ def fetch_experts(params: Tree, routing: Routing) -> Tree:
     sizes = config.num_owned, "the number of local experts", config.num_local_buckets
     leaves, tree = _arrays("params", params, *sizes)
     if routing._loans is None or routing.group_experts is None:
-        return jax.tree.unflatten(tree, leaves)
+        return _overlap.beside(lambda: jax.tree.unflatten(tree, leaves), meanwhile)
 
     # An expert is a wide token. Its rows are its groups, and its id serves as their source.
+    # The XLA back end sizes its buffers for experts by what a single plan can lend.
+    is_one_plan = routing._loans.shape[1] == config.num_ranks
     config = dataclasses.replace(
-        config, capacity=config.num_local_buckets, alignment=1, num_rounds=1, carries_experts=True
+        config,
+        capacity=config.num_local_buckets,
+        alignment=1,
+        num_rounds=1,
+        carries_experts=is_one_plan,
     )
     tables = _verified(routing, routing.group_experts, routing._loans)
     # One call gives its results one type, so arrays that vary over other axes travel apart.
     kinds = [varying_axes(leaf) | varying_axes(routing._loans) for leaf in leaves]
-    fetched = {
-        kind: iter(
-            _copy(config, tables, [x for x, own in zip(leaves, kinds, strict=True) if own == kind])
-        )
-        for kind in dict.fromkeys(kinds)
-    }
-    return jax.tree.unflatten(tree, [next(fetched[kind]) for kind in kinds])
+
+    def exchange() -> Any:
+        fetched = {}
+        for kind in dict.fromkeys(kinds):
+            alike = [x for x, own in zip(leaves, kinds, strict=True) if own == kind]
+            fetched[kind] = iter(_copy(config, tables, alike))
+        return jax.tree.unflatten(tree, [next(fetched[kind]) for kind in kinds])
+
+    return _overlap.beside(exchange, meanwhile)
 
 
 def _arrays(

@@ -2,7 +2,8 @@
 //!
 //! A handler never waits on XLA's thread for a peer to come, because beside an independent
 //! collective that deadlocks. So each device leaves its call in the lobby and returns, and the last
-//! one hands the call to a thread of moeway's unless the other processes are there already.
+//! one hands the call to a thread of moeway's unless the other processes are there already, and all
+//! on this host. XLA's thread is then free for other work while rows are on the network.
 
 use std::sync::Once;
 use std::thread;
@@ -40,7 +41,8 @@ pub fn targets() -> Vec<Target> {
     let verbs = verb_targets!("moeway_", Memory::Host, serve);
     let check = target!("moeway_check", Memory::Host, Verb::Route.name(), check);
     let product = target!("moeway_grouped_matmul", Memory::Host, PRODUCT, multiply);
-    [&verbs[..], &[check, product]].concat()
+    let after = target!("moeway_after", Memory::Host, "moeway.meanwhile", after);
+    [&verbs[..], &[check, product, after]].concat()
 }
 
 fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
@@ -50,6 +52,14 @@ fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
 fn multiply(mut call: Call<'_>) -> Result<()> {
     let (operands, mut results) = call.tensors()?;
     grouped_matmul(&operands, &mut results)
+}
+
+/// Gives zeros, whatever its operands hold. What reads them cannot run until those are ready.
+fn after(mut call: Call<'_>) -> Result<()> {
+    for result in call.tensors()?.1 {
+        result.bytes.fill(0);
+    }
+    Ok(())
 }
 
 /// The config of a call, and the position in the mesh that its first operand gives.
@@ -135,7 +145,9 @@ fn start(launch: Launch, mut guests: Vec<Guest>, last: usize) {
     };
     match &work.peers {
         // Connecting waits for the first call of each other process.
-        Some((meeting, _)) if !meeting.is_connected() => threads::spawn(|| work.begin()),
+        Some((meeting, _)) if !meeting.is_connected() || meeting.spans_hosts() => {
+            threads::spawn(|| work.begin());
+        }
         _ => work.begin(),
     }
 }

@@ -83,6 +83,13 @@ impl Meeting {
             .all(|&peer| self.team.heap().is_connected(peer))
     }
 
+    /// Whether any peer that is connected is reached over the network.
+    pub fn spans_hosts(&self) -> bool {
+        let heap = self.team.heap();
+        let is_remote = |&peer: &usize| heap.window(peer).is_ok_and(|it| it.mapped().is_none());
+        self.peers.iter().any(is_remote)
+    }
+
     /// Connects to the peers, and checks that they are running.
     pub fn prepare(&self) -> Result<()> {
         self.team.check_in_step()?;

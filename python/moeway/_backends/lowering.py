@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
@@ -29,6 +29,22 @@ class Implementation(Protocol):
         results: Sequence[jax.ShapeDtypeStruct],
         /,
     ) -> Sequence[jax.Array]: ...
+
+
+#: Ends a call: it takes what was in flight, and gives the primitive's results.
+Finish = Callable[[list[jax.Array]], Sequence[jax.Array]]
+#: Begins a call, from its operands and the types of its results. Nothing but the `Finish` that it
+#: gives may read the arrays that it gives.
+Begin = Callable[
+    [Sequence[jax.Array], Sequence[jax.ShapeDtypeStruct]], tuple[list[jax.Array], Finish]
+]
+
+
+def in_two_phases(
+    platform: str | None, primitive: Primitive, config: Config, module: Any
+) -> Begin | None:
+    """The traceable way to begin a primitive and finish it later, if its back end has one."""
+    return None
 
 
 def _native_or_reason(platform: str | None, config: Config, module: Any) -> Implementation | str:

@@ -8,10 +8,12 @@ them open, which ends with the one that made them, however that ends.
 import contextlib
 import os
 import shutil
+import socket
 import subprocess
 from collections.abc import Iterator
 
 _PATH = f"{os.environ.get('PATH', os.defpath)}:/usr/sbin:/sbin"
+_NETWORK = "198.18.0."
 _TOOLS = {"ip": "iproute2", "unshare": "util-linux", "nsenter": "util-linux"}
 
 
@@ -62,7 +64,7 @@ class Hosts:
     @staticmethod
     def address(idx: int) -> str:
         """The address of a host, from the range that is set aside for benchmarks."""
-        return f"198.18.0.{idx + 1}"
+        return f"{_NETWORK}{idx + 1}"
 
     def plug(self, idx: int) -> None:
         """Gives a host its `eth0`."""
@@ -88,6 +90,29 @@ def obstacle() -> str | None:
             return None
     except OSError as error:
         return f"{error}; run as root, or under `unshare --user --map-root-user`"
+
+
+def _slowing(bits_per_second: float) -> str:
+    # The bucket holds about one of the link's packets, and the queue is too long to drop any.
+    shape = f"rate {bits_per_second:.0f}bit burst 72kb limit 64mb"
+    return f"tc qdisc replace dev eth0 root tbf {shape}"
+
+
+def slow_own_link(bits_per_second: float) -> None:
+    """Limits what the host that this process is on may send. It must be one that `hosts` made."""
+    if not socket.gethostname().startswith(_NETWORK):
+        raise RuntimeError("only the link of a host that the benchmark has made may be slowed")
+    subprocess.run(_slowing(bits_per_second).split(), env={"PATH": _PATH}, check=True)
+
+
+def obstacle_to_slowing() -> str | None:
+    """Why the link of a host cannot be slowed, if so."""
+    try:
+        with hosts(1) as made:
+            made.hosts[0].run(_slowing(1e9))
+            return None
+    except OSError as error:
+        return f"{error}; a slow link needs iproute2's `tc` and the kernel's sch_tbf"
 
 
 @contextlib.contextmanager

@@ -37,6 +37,13 @@ def like(aval: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:
     return aval.update(shape=tuple(shape), dtype=dtype, weak_type=False, sharding=sharding)
 
 
+def result_like(x: jax.Array, shape: Sequence[int], dtype: DTypeLike) -> jax.ShapeDtypeStruct:
+    """The same in the form that Pallas takes."""
+    aval = jax.typeof(x)
+    name = "manual_axis_type" if hasattr(aval, "manual_axis_type") else "vma"
+    return jax.ShapeDtypeStruct(shape, dtype, **{name: getattr(aval, name)})
+
+
 def with_all_manual_axes(ctx: Any) -> Any:
     """A lowering context that knows the axes of every enclosing `shard_map`.
 

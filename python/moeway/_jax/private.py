@@ -1,6 +1,7 @@
 """The only module that uses JAX's private API: `jax.distributed`'s store, effects and hooks."""
 
 import contextvars
+import dataclasses
 import functools
 import inspect
 import traceback
@@ -11,6 +12,7 @@ import jax
 from jax._src import compiler, core, dispatch, distributed, effects, lib
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import control_flow
+from jax.extend.core.primitives import jit_p
 
 Effect = effects.Effect
 #: The type of a value that holds nothing, and only orders operations.
@@ -128,6 +130,23 @@ def before_compiling(edit: Callable[[Any, Sequence[jax.Device]], Any]) -> bool:
 
     compiler.compile_or_get_cached = edit_and_compile
     return True
+
+
+def lower_jits_named(name: str, lower: Callable[[Any, Sequence[Any], Any], Any]) -> None:
+    """Lowers each inner `jit` of that name by `lower(ctx, operands, jaxpr)`, unless that gives `None`.
+
+    JAX has no hook for this, so its rule is wrapped, unless a later JAX keeps it elsewhere.
+    """
+    entry = getattr(mlir, "_lowerings", {}).get(jit_p)
+    if entry is None or not hasattr(entry, "rule"):
+        return
+    usual = entry.rule
+
+    def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
+        results = lower(ctx, operands, params["jaxpr"]) if params.get("name") == name else None
+        return usual(ctx, *operands, **params) if results is None else results
+
+    mlir._lowerings[jit_p] = dataclasses.replace(entry, rule=rule)
 
 
 def around_making_the_cpu_client(wrap: Callable[[Callable[[], Any], int, int | None], Any]) -> None:

@@ -16,6 +16,7 @@ CASES = {
     "processes": ("moeway._cli.bench.processes", "two processes, beside Gloo and mpi4jax"),
     "put": ("moeway._cli.bench.put", "a 64 MiB put between two processes, beside a plain copy"),
     "hosts": ("moeway._cli.bench.hosts", "two hosts of two ranks, beside Gloo; a put beside TCP"),
+    "overlap": ("moeway._cli.bench.overlap", "chunks= and meanwhile= over a slow link"),
     "scale": ("moeway._cli.bench.scale", "bytes, memory and planning time for up to 256 ranks"),
     "memory": ("moeway._cli.bench.memory", "the temporaries of DeepSeek-V3's layer on 64 ranks"),
     "balance": ("moeway._cli.bench.balance", "skewed routings with each way to bound memory"),

@@ -1,7 +1,6 @@
 """What each way to meet a skewed routing does to the load, and to the time of a whole layer."""
 
 import functools
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,8 +32,7 @@ def run(options: Options) -> Iterator[Table]:
     yield Table("balance", title, workers.run(loads, devices=8), _LOAD_NOTE)
 
     progress("a whole layer in 2 processes")
-    cores = sorted(os.sched_getaffinity(0))
-    prefixes = [["taskset", "--cpu-list", str(cores[idx % len(cores)])] for idx in range(2)]
+    prefixes = [workers.on_core(idx) for idx in range(2)]
     row = workers.run(times, options.rounds, processes=2, prefixes=prefixes)
     title = "A whole layer in 2 processes of one core each, when 90% of the rows want one rank"
     yield Table("balance_layer", title, [row])

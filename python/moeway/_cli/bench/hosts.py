@@ -28,16 +28,21 @@ _NOTE = (
 _STREAM_PORT = 6999
 
 
+def obstacle() -> str | None:
+    """Why no job of several hosts can run here, if so."""
+    try:
+        _native.ucx_library()
+    except RuntimeError as error:
+        return str(error)
+    return namespaces.obstacle()
+
+
 def run(options: Options) -> Iterator[Table]:
     """Yields the table of round trips, and that of puts."""
-    try:
-        version = ".".join(map(str, _native.ucx_library()[1]))
-        obstacle = namespaces.obstacle()
-    except RuntimeError as error:
-        obstacle = str(error)
-    if obstacle:
-        yield Table("hosts", _TITLE, [], f"It is left out: {obstacle}")
+    if reason := obstacle():
+        yield Table("hosts", _TITLE, [], f"It is left out: {reason}")
         return
+    version = ".".join(map(str, _native.ucx_library()[1]))
     ports = itertools.count(7000)
     with namespaces.hosts(2) as made:
 

@@ -19,6 +19,7 @@ def race(
     contenders: Mapping[str, Callable[[], Any]],
     rounds: int,
     line_up: Callable[[], Any] = lambda: None,
+    warm_ups: int = _WARM_UPS,
 ) -> dict[str, float]:
     """The best milliseconds of each contender, since a virtual machine's noise only adds time.
 
@@ -26,13 +27,13 @@ def race(
     clock: between processes, it is a barrier.
     """
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(_WARM_UPS + rounds):
+    for _ in range(warm_ups + rounds):
         for name, contender in contenders.items():
             line_up()
             start = time.perf_counter()
             jax.block_until_ready(contender())
             times[name].append(1000 * (time.perf_counter() - start))
-    return {name: min(turns[_WARM_UPS:]) for name, turns in times.items()}
+    return {name: min(turns[warm_ups:]) for name, turns in times.items()}
 
 
 def race_layers(

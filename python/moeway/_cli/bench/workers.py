@@ -58,6 +58,12 @@ def run(
         return json.loads((folder / "result").read_text())
 
 
+def on_core(idx: int) -> list[str]:
+    """The start of a command that keeps the process `idx` on one core, its own if there is one."""
+    cores = sorted(os.sched_getaffinity(0))
+    return ["taskset", "--cpu-list", str(cores[idx % len(cores)])]
+
+
 def line_up() -> Callable[[], Any]:
     """A barrier for the processes of a job, to pass to `race`."""
     mesh = jax.sharding.Mesh(jax.devices(), "all")

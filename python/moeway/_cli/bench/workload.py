@@ -74,6 +74,11 @@ class Workload:
     def num_ranks(self) -> int:
         return self.mesh.size
 
+    def put(self, array: np.ndarray) -> jax.Array:
+        """A global array whose first axis the ranks split."""
+        sharding = NamedSharding(self.mesh, P(AXIS))
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
     def sharded(self, per_rank: Callable[..., Any]) -> Callable[..., Any]:
         """Turns `per_rank(self, x, ids, weights)` into a function of global arrays."""
         return jax.shard_map(

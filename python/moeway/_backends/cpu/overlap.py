@@ -1,0 +1,56 @@
+"""Makes XLA's CPU runtime start an exchange between processes before the work beside it.
+
+That runtime ignores barriers. It runs whatever has its operands, in the order in which they came,
+and a thread that has begun a long product starts nothing else. So the order is put in as data.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import ad
+
+from moeway._jax import phases
+from moeway._jax.custom_call import custom_call
+
+
+def run(evaluation: phases.Evaluation, calls: phases.Equations, work: phases.Equations) -> None:
+    """Traces some verbs, and the work beside them."""
+    operands, work_operands = phases.inputs(calls), phases.inputs(work)
+    # The verbs of a later stage must not take a share of the link from those of this one.
+    zero = _after(evaluation.read([*operands, *work_operands]))
+    tables = list(dict.fromkeys(call.invars[0] for call in calls))
+    evaluation.write(tables, [table + zero for table in evaluation.read(tables)])
+    evaluation.run(calls)
+
+    outputs = evaluation.outputs(work)
+    # XLA may mix the collectives of a branch with those beside it, and those count as effects.
+    if any(eqn.effects for eqn in work):
+        evaluation.run(work)
+    else:
+        # The verbs are one step behind their tables, and the work is more than two.
+        is_due = _after([_after(evaluation.read(tables))]) == 0
+
+        def never(*_: Any) -> list[Any]:
+            return [ad.zeros_like_aval(var.aval) for var in outputs]
+
+        values = evaluation.read(work_operands)
+        evaluation.write(outputs, jax.lax.cond(is_due, evaluation.function(work), never, *values))
+    # If XLA gave one side a buffer that the other has used, it would make it wait for the other.
+    in_use = [*operands, *work_operands, *evaluation.outputs(calls), *outputs]
+    _after(evaluation.read(in_use), has_side_effect=True)
+
+
+def _after(values: Sequence[Any], has_side_effect: bool = False) -> jax.Array:
+    """A zero that comes once the arrays among `values` have."""
+    arrays = [x for x in values if isinstance(x, jax.Array) and _has_bytes(x.dtype)]
+    zero = jnp.zeros((), jnp.int32)
+    result = jax.ShapeDtypeStruct(zero.shape, zero.dtype)
+    return custom_call("moeway_after", [zero, *arrays], [result], has_side_effect=has_side_effect)[
+        0
+    ]
+
+
+def _has_bytes(dtype: Any) -> bool:
+    return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jax.dtypes.extended)

@@ -1,0 +1,115 @@
+"""`chunks=`: a rank's tokens in parts, so that one part travels while another is computed."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from moeway import _checks, _native
+from moeway._jax.compat import usual_promotion
+from moeway._overlap import side_by_side
+from moeway._routing import Routing, made_here
+
+#: Each part adds a copy of the experts to the program.
+MAX_CHUNKS = 256
+
+
+def cut(ids: jax.Array, others: Sequence[Any], chunks: int) -> list[list[Any]]:
+    """The ids, and then each of some pytrees, in up to `chunks` equal runs of tokens. The last run
+    is filled up with tokens that go nowhere."""
+    size = -(-len(ids) // chunks)
+    if size == len(ids):
+        return [[whole] for whole in (ids, *others)]
+    if len(ids) % size and jnp.issubdtype(ids.dtype, jnp.unsignedinteger):
+        ids = _checks.as_int32(ids)
+
+    def take(start: int, x: jax.Array, fill: int = 0) -> jax.Array:
+        x = x[start : start + size]
+        if len(x) == size:
+            return x
+        return jnp.concatenate([x, jnp.full_like(x, fill, shape=(size - len(x), *x.shape[1:]))])
+
+    starts = range(0, len(ids), size)
+    runs = [[jax.tree.map(functools.partial(take, at), tree) for at in starts] for tree in others]
+    return [[take(start, ids, -1) for start in starts], *runs]
+
+
+def pipeline(
+    num_parts: int,
+    send: Callable[[int], Any],
+    compute: Callable[[int, Any], Any],
+    bring_back: Callable[[int, Any], jax.Array],
+) -> jax.Array:
+    """Takes each part through three steps, and joins the results. While one is computed, the next
+    is sent and the one before it is brought back."""
+    if num_parts == 1:
+        return bring_back(0, compute(0, send(0)))
+
+    def stage(idx: int, arrived: Any, computed: Any) -> tuple[Any, Any, list[jax.Array]]:
+        def region() -> tuple[Any, Any, list[jax.Array]]:
+            following = send(idx + 1) if idx + 1 < num_parts else None
+            returned = [bring_back(idx - 1, computed)] if idx else []
+            return following, compute(idx, arrived), returned
+
+        return side_by_side(region)
+
+    arrived, computed, results = send(0), None, []
+    for idx in range(num_parts):
+        arrived, computed, returned = stage(idx, arrived, computed)
+        results += returned
+    return jnp.concatenate([*results, bring_back(num_parts - 1, computed)])
+
+
+def borrow_together(routings: Sequence[Routing]) -> list[Routing]:
+    """As few routings as can serve `fetch_experts` for all the parts: nearly always one."""
+    step = _parts_per_fetch(routings[0])
+    return [_together(routings[first : first + step]) for first in range(0, len(routings), step)]
+
+
+def groups_of(routings: Sequence[Routing], idx: int) -> tuple[int, jax.Array]:
+    """Which routing of `borrow_together` serves a part, and the part's `group_sizes` over that
+    one's groups. Without spares, they are the first and its own."""
+    sizes, config = routings[idx].group_sizes, routings[idx]._config
+    assert sizes is not None
+    if not config.num_spares or len(routings) == 1:
+        return 0, sizes
+    step = _parts_per_fetch(routings[idx])
+    nth, num_before = divmod(idx, step)
+    num_after = min(step - 1 - num_before, len(routings) - 1 - idx)
+    own, spares = jnp.split(sizes, [config.num_owned])
+    padding = num_before * len(spares), num_after * len(spares)
+    return nth, jnp.concatenate([own, jnp.pad(spares, padding)])
+
+
+def _parts_per_fetch(routing: Routing) -> int:
+    """In a fetch, an expert is a token that has a slot for each rank and part."""
+    config = routing._config
+    most_spares = _native.MAX_EXPERTS // config.num_ranks
+    return min(_native.MAX_TOP_K // config.num_ranks, most_spares // config.num_spares)
+
+
+@usual_promotion()
+def _together(routings: Sequence[Routing]) -> Routing:
+    """Its groups are the rank's own experts, and then the spares of each part. An expert crosses
+    to a rank once, however many parts want it there."""
+    first, *others = routings
+    if not others:
+        return first
+    num_owned, num_spares = first._config.num_owned, first._config.num_spares
+    experts, loans = [first.group_experts], [first._loans]
+    for idx, routing in enumerate(others, 1):
+        assert routing.group_experts is not None
+        assert routing._loans is not None
+        experts.append(routing.group_experts[num_owned:])
+        moved = routing._loans + jnp.array([0, idx * num_spares], jnp.int32)
+        loans.append(jnp.where(routing._loans[..., 1:] >= num_owned, moved, -1))
+    together = dataclasses.replace(
+        first,
+        group_experts=jnp.concatenate(experts),  # type: ignore[arg-type]
+        _loans=jnp.concatenate(loans, axis=1),  # type: ignore[arg-type]
+        _config=dataclasses.replace(first._config, num_spares=len(routings) * num_spares),
+    )
+    return made_here(together)

@@ -1,0 +1,193 @@
+"""`grouped_matmul` as Pallas kernels, for GPUs on which XLA has no grouped product.
+
+The grid has room for any group sizes, and each program looks up what it is to do. So the host waits
+for no count, and a program that has no rows multiplies nothing.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import triton
+
+from moeway._jax.compat import result_like
+
+#: The heights of the blocks in which a tile's rows are multiplied; it takes the first that covers
+#: them. Triton's blocks are powers of two, from 16. Those of a tile share one read of the weights.
+_HEIGHTS = (16,), (32,), (32, 16), (64,), (128,)
+_TILE_ROWS = sum(_HEIGHTS[-1])
+#: The most columns of a program's result, and the bytes of a row that one step of its sum takes.
+_COLUMNS, _STEP_BYTES = 128, 128
+_LEAST = 16
+#: A GPU's limit on every axis of a grid but the first.
+_MAX_GRID = 65_535
+
+
+def can_multiply(rows: jax.Array, other: jax.Array, num_groups: int) -> bool:
+    """Whether the kernels take operands of these types."""
+    widest = max(*rows.shape[1:], *other.shape[1:])
+    fits = num_groups <= _MAX_GRID and widest <= _MAX_GRID * _COLUMNS and len(rows) < 2**30
+    is_empty = 0 in (rows.size, other.size, num_groups)
+    return fits and not is_empty and np.float64 not in (rows.dtype, other.dtype)
+
+
+def by_groups(
+    begins: jax.Array,
+    ends: jax.Array,
+    rows: jax.Array,
+    weights: jax.Array,
+    dtype: np.dtype,
+    *,
+    transposed: bool,
+    interpret: bool = False,
+) -> jax.Array:
+    """Each group's rows times its matrix, or that matrix's transpose; then rows of zeros."""
+    (num_rows, depth), width = rows.shape, weights.shape[1 if transposed else 2]
+    common = jnp.promote_types(rows.dtype, weights.dtype)
+    columns, step = _block(width, _COLUMNS), _block(depth, _STEP_BYTES // common.itemsize)
+
+    def kernel(tiles: Any, rows: Any, weights: Any, out: Any) -> None:
+        group, first, end = (tiles[word, pl.program_id(0)] for word in range(3))
+        outer = pl.program_id(1) * columns + _iota(columns)
+
+        def multiply(heights: Sequence[int]) -> None:
+            blocks = [first + sum(heights[:idx]) + _iota(size) for idx, size in enumerate(heights)]
+
+            def add(idx: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
+                inner = idx * step + _iota(step)
+                if transposed:
+                    matrix = _load(weights, outer, width, inner, depth, group).T
+                else:
+                    matrix = _load(weights, inner, depth, outer, width, group)
+                return [
+                    total + _dot(_load(rows, block, end, inner, depth), matrix)
+                    for block, total in zip(blocks, totals, strict=True)
+                ]
+
+            zeros = [jnp.zeros((size, columns), jnp.float32) for size in heights]
+            totals = jax.lax.fori_loop(np.int32(0), np.int32(pl.cdiv(depth, step)), add, zeros)
+            for block, total in zip(blocks, totals, strict=True):
+                _store(out, total, block, end, outer, width)
+
+        is_group, fewest = group < len(begins), 1
+        for heights in _HEIGHTS:
+            fits = (fewest <= end - first) & (end - first <= sum(heights))
+            pl.when(is_group & fits)(functools.partial(multiply, heights))
+            fewest = sum(heights) + 1
+
+        @pl.when(~is_group & (first < end))
+        def _() -> None:
+            zeros = jnp.zeros((_TILE_ROWS, columns), jnp.float32)
+            _store(out, zeros, first + _iota(_TILE_ROWS), end, outer, width)
+
+    tiles = _tiles(begins, ends, num_rows)
+    grid = tiles.shape[1], pl.cdiv(width, columns)
+    return _call(kernel, grid, (num_rows, width), dtype, interpret)(tiles, rows, weights)
+
+
+def over_groups(
+    begins: jax.Array,
+    ends: jax.Array,
+    left: jax.Array,
+    right: jax.Array,
+    dtype: np.dtype,
+    *,
+    interpret: bool = False,
+) -> jax.Array:
+    """For each group, the transpose of its rows of `left` times its rows of `right`."""
+    height, width = left.shape[1], right.shape[1]
+    lines, columns = _block(height, _COLUMNS), _block(width, _COLUMNS)
+    step = _STEP_BYTES // jnp.promote_types(left.dtype, right.dtype).itemsize
+
+    def kernel(bounds: Any, left: Any, right: Any, out: Any) -> None:
+        group = pl.program_id(2)
+        first, end = bounds[0, group], bounds[1, group]
+        down = pl.program_id(1) * lines + _iota(lines)
+        across = pl.program_id(0) * columns + _iota(columns)
+
+        def add(start: jax.Array, size: int, idx: jax.Array, total: jax.Array) -> jax.Array:
+            block = start + idx * size + _iota(size)
+            ours = _load(left, block, end, down, height)
+            return total + _dot(ours.T, _load(right, block, end, across, width))
+
+        num_whole = jax.lax.div(end - first, np.int32(step))
+        rest = first + num_whole * step
+        num_short = jax.lax.div(end - rest + (_LEAST - 1), np.int32(_LEAST))
+        total = jnp.zeros((lines, columns), jnp.float32)
+        for start, size, count in (first, step, num_whole), (rest, _LEAST, num_short):
+            total = jax.lax.fori_loop(
+                np.int32(0), count, functools.partial(add, start, size), total
+            )
+        _store(out, total, down, height, across, width, group)
+
+    grid = pl.cdiv(width, columns), pl.cdiv(height, lines), len(begins)
+    call = _call(kernel, grid, (len(begins), height, width), dtype, interpret)
+    return call(jnp.stack([begins, ends]), left, right)
+
+
+def _tiles(begins: jax.Array, ends: jax.Array, num_rows: int) -> jax.Array:
+    """`[3, tiles]`: the group of each tile, its first row and the end of its rows. The rows after
+    the groups count as one more group, and the tiles that are left over are empty."""
+    begins, ends = jnp.append(begins, ends[-1]), jnp.append(ends, np.int32(num_rows))
+    counts = -((begins - ends) // _TILE_ROWS)
+    lasts = jnp.cumsum(counts, dtype=jnp.int32)
+    tile = _iota(num_rows // _TILE_ROWS + min(len(begins), num_rows))
+    group = (tile[:, None] >= lasts[:-1]).sum(axis=1, dtype=jnp.int32)
+    nth = jnp.minimum(tile - (lasts - counts)[group], counts[group])
+    first = begins[group] + nth * _TILE_ROWS
+    return jnp.stack([group, first, first + jnp.minimum(ends[group] - first, _TILE_ROWS)])
+
+
+def _call(
+    kernel: Callable[..., None],
+    grid: tuple[int, ...],
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    interpret: bool,
+) -> Callable[..., jax.Array]:
+    def call(*operands: jax.Array) -> jax.Array:
+        return pl.pallas_call(
+            kernel,
+            result_like(operands[-1], shape, dtype),
+            grid=grid,
+            compiler_params=triton.CompilerParams(num_warps=4),
+            interpret=interpret,
+            name="moeway_grouped_matmul",
+        )(*operands)
+
+    return call
+
+
+def _block(size: int, most: int) -> int:
+    return min(max(pl.next_power_of_2(size), _LEAST), most)
+
+
+def _iota(size: int) -> jax.Array:
+    return jnp.arange(size, dtype=jnp.int32)
+
+
+def _window(
+    ref: Any, down: jax.Array, height: Any, across: jax.Array, width: int, *lead: Any
+) -> Any:
+    """Some rows and columns of a matrix, and which of them lie within `height` and `width`."""
+    mask = (down < height)[:, None] & (across < width)[None, :]
+    return ref.at[(*lead, down[:, None], across[None, :])], mask
+
+
+def _load(ref: Any, *where: Any) -> jax.Array:
+    window, mask = _window(ref, *where)
+    return triton.load(window, mask=mask, other=0)
+
+
+def _store(ref: Any, value: jax.Array, *where: Any) -> None:
+    window, mask = _window(ref, *where)
+    triton.store(window, value.astype(ref.dtype), mask=mask)
+
+
+def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
+    common = jnp.promote_types(left.dtype, right.dtype)
+    return jnp.dot(left.astype(common), right.astype(common), preferred_element_type=jnp.float32)

@@ -1,0 +1,151 @@
+"""Exchanges that run beside other work.
+
+The two are traced into one `jit` of a known name. Every transformation of JAX's turns a `jit` into
+others of the same name, so the backward pass and a recomputation have such regions too, and no rule
+is needed here. Only when a region is lowered are its verbs told from the rest, and begun first.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, jaxpr_as_fun
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from moeway import _primitives
+from moeway._backends import lowering
+from moeway._backends.cpu import exchange as cpu
+from moeway._backends.cpu import overlap as cpu_overlap
+from moeway._config import Config
+from moeway._jax import phases, private
+from moeway._jax.compat import usual_promotion, with_all_manual_axes
+
+Result = TypeVar("Result")
+
+#: Traces the calls of a region and its work.
+Arrangement = Callable[[phases.Evaluation, phases.Equations, phases.Equations], None]
+
+
+def side_by_side(region: Callable[[], Result]) -> Result:
+    """`region()`, whose first verbs run beside all in it that is independent of them."""
+
+    def moeway_overlap() -> Result:
+        return region()
+
+    return jax.jit(moeway_overlap)()
+
+
+def beside(exchange: Callable[[], Any], meanwhile: Callable[[], Any] | None) -> Any:
+    """What a verb returns for its `meanwhile=`."""
+    if meanwhile is None:
+        return exchange()
+    if not callable(meanwhile):
+        raise TypeError(
+            f"meanwhile must be a function of no arguments, not {type(meanwhile).__name__}; "
+            "write meanwhile=lambda: ..."
+        )
+    return side_by_side(lambda: (exchange(), _without_verbs(meanwhile)))
+
+
+def _without_verbs(meanwhile: Callable[[], Any]) -> Any:
+    """`meanwhile()`. Its jaxpr shows even a verb inside a `jit` that was traced earlier."""
+    traced, types = jax.make_jaxpr(lambda: meanwhile(), return_shape=True)()
+    for eqn in filter(_is_verb, phases.nested(traced.eqns)):
+        if eqn.primitive is not _primitives.verify_p:
+            raise ValueError(
+                f"the function passed as meanwhile= calls {eqn.primitive.name.replace('_', '.', 1)}"
+                ", but it may call no verb; move that call before or after this one"
+            )
+    return jax.tree.unflatten(jax.tree.structure(types), jaxpr_as_fun(traced)())
+
+
+def _is_verb(eqn: JaxprEqn) -> bool:
+    return isinstance(eqn.params.get("config"), Config)
+
+
+def _holds_a_verb(eqn: JaxprEqn) -> bool:
+    return any(map(_is_verb, phases.nested([eqn])))
+
+
+def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
+    """Lowers a region in phases, or gives `None` if it is best left to XLA as it stands."""
+    module = ctx.module_context
+    platform, *other_platforms = ctx.platforms or module.platforms
+    if other_platforms:
+        return None
+
+    def begin_of(eqn: JaxprEqn) -> lowering.Begin | None:
+        if not _is_verb(eqn):
+            return None
+        return lowering.in_two_phases(platform, eqn.primitive, eqn.params["config"], module)
+
+    def waits_for_processes(eqn: JaxprEqn) -> bool:
+        if not _is_verb(eqn) or eqn.primitive in (_primitives.route_p, _primitives.verify_p):
+            return False
+        return lowering.choose(platform, eqn.params["config"], module) is cpu.exchange
+
+    arrange: Arrangement = functools.partial(_in_two_phases, begin_of)
+    order = phases.split(region.jaxpr, lambda eqn: begin_of(eqn) is not None, _holds_a_verb)
+    # In one process the cores do the copying, so there is no wait to hide. Along an axis that is
+    # not manual, XLA would gather the operands of the calls that keep the order.
+    mesh = jax.sharding.get_abstract_mesh()
+    if not order.calls and jax.process_count() > 1 and len(mesh.manual_axes) == len(mesh.shape):
+        arrange = cpu_overlap.run
+        order = phases.split(region.jaxpr, waits_for_processes, _holds_a_verb)
+    if not order.calls or not order.work:
+        return None
+
+    @usual_promotion()
+    def evaluate(*arguments: Any) -> list[Any]:
+        evaluation = phases.Evaluation(region, arguments)
+        evaluation.run(order.before)
+        arrange(evaluation, order.calls, order.work)
+        evaluation.run(order.after)
+        return evaluation.read(region.jaxpr.outvars)
+
+    return mlir.lower_fun(evaluate, multiple_results=True)(with_all_manual_axes(ctx), *operands)
+
+
+def _in_two_phases(
+    begin_of: Callable[[JaxprEqn], Any],
+    evaluation: phases.Evaluation,
+    calls: phases.Equations,
+    work: phases.Equations,
+) -> None:
+    """Two barriers hold the work between the calls' beginnings and their ends."""
+    begun = []
+    for call in calls:
+        types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in call.outvars]
+        begun.append(begin_of(call)(evaluation.read(call.invars), types))
+
+    def tie(in_flight: Any, variables: list[Any]) -> Any:
+        variables = [var for var in variables if isinstance(var.aval, jax.core.ShapedArray)]
+        leaves, tree = jax.tree.flatten((in_flight, evaluation.read(variables)))
+        tied = _identity_p.bind(*leaves, types=tuple(map(jax.typeof, leaves)), is_barrier=True)
+        in_flight, values = jax.tree.unflatten(tree, tied)
+        evaluation.write(variables, values)
+        return in_flight
+
+    in_flight = tie([arrays for arrays, _ in begun], phases.inputs(work))
+    evaluation.run(work)
+    in_flight = tie(in_flight, evaluation.outputs(work))
+    for call, (_, finish), arrays in zip(calls, begun, in_flight, strict=True):
+        wanted = tuple(var.aval for var in call.outvars)
+        results = _identity_p.bind(*finish(arrays), types=wanted, is_barrier=False)
+        evaluation.write(call.outvars, results)
+
+
+def _lower_identity(ctx: Any, *operands: Any, types: Any, is_barrier: bool) -> Any:
+    return stablehlo.OptimizationBarrierOp(operands).results if is_barrier else operands
+
+
+#: Gives its operands back with these types. JAX's own barrier would make all of them vary alike,
+#: and the equations that read them were traced for the types that they had.
+_identity_p = Primitive("moeway_identity")
+_identity_p.multiple_results = True
+_identity_p.def_abstract_eval(lambda *_, types, is_barrier: list(types))
+mlir.register_lowering(_identity_p, _lower_identity)
+
+private.lower_jits_named("moeway_overlap", _lower)
