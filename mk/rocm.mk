@@ -52,7 +52,7 @@ EMULATORS ?= $(CURDIR)/build/emulator
 EMULATOR_UNITS := $(notdir $(basename $(wildcard native/emulator/*.cpp))) module.hip guests.hip
 KERNELS := $(wildcard $(NATIVE)/kernels/*.* $(NATIVE)/kernels/*/*.* $(NATIVE)/kernels/*/*/*)
 HEADERS := $(wildcard $(NATIVE)/include/moeway/*.h $(NATIVE)/include/moeway/arch/*.h)
-EMULATOR_HEADERS := $(wildcard $(NATIVE)/emulator/*.h) $(HEADERS) mk/rocm.mk
+EMULATOR_HEADERS := $(wildcard $(NATIVE)/emulator/*.h) $(HEADERS) $(NATIVE)/kernels/common/abi.h mk/rocm.mk
 EMULATOR_FLAGS := -std=c++20 -O2 -march=x86-64-v3 -ffp-contract=off -fno-strict-aliasing -fPIC \
 	-fvisibility=hidden -mtls-dialect=gnu2 -pthread -Wall -Wextra -Wno-psabi -DMOEWAY_EMULATOR \
 	-I$(NATIVE)/include -I$(NATIVE)/emulator
@@ -101,7 +101,7 @@ $(COMPILED): $(EMULATORS)/%/libmoeway_emulator.so: $(KERNELS) $(wildcard native/
 		-S -emit-llvm --no-gpu-bundle-output $(NATIVE)/kernels/module.hip -o $(@D)/gpu.ll
 	"$$(tools/find-python 11)" native/emulator/compiled/retarget.py $(@D)/gpu.ll $(@D)/host.ll $(@D)/kernels.inc
 	$(GPU_CLANG) -O0 -march=x86-64-v3 -fPIC -Wno-override-module -c $(@D)/host.ll -o $(@D)/host.o
-	$(CXX) $(EMULATOR_FLAGS) -I$(@D) -shared -Wl,-z,defs native/emulator/compiled/intrinsics.cpp \
+	$(CXX) $(EMULATOR_FLAGS) -I$(@D) -shared -Wl,-z,defs native/emulator/compiled/intrinsics.cpp -DGPU_$* \
 		$(@D)/host.o $(filter %.o,$^) -o $@
 
 test: test-compiled

@@ -243,7 +243,9 @@ void Block::through_port(const void* from, const void* to) {
 
 hipError_t run_block(const Launch& launch, unsigned block) {
   thread_local const auto runner = std::make_unique<Block>();
-  return runner->run(launch, block);
+  const hipError_t error = runner->run(launch, block);
+  if (simt::is_counting) end_counting_block(launch.device);
+  return error;
 }
 
 }  // namespace moeway::emulator
@@ -254,6 +256,9 @@ using emulator::running;
 
 const void* simt::module_global() { return running->module_global(); }
 const simt::Pooled& simt::pool(u32 value) { return running->pool(value); }
+void simt::count(Traffic traffic, const void* address, std::size_t size) {
+  emulator::count_access(running->device(), traffic, address, size);
+}
 void simt::after_store() { running->unfenced |= emulator::own_wave(); }
 void simt::before_atomic_write(const void* word) {
   if (running->unfenced_at_barrier != 0) {

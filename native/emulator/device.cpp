@@ -102,6 +102,7 @@ HIP_API const char* hipGetErrorName(hipError_t error) {
     NAME(hipErrorIllegalAddress);
     NAME(hipErrorPeerAccessAlreadyEnabled);
     NAME(hipErrorLaunchFailure);
+    NAME(hipErrorStreamCaptureUnsupported);
   }
 #undef NAME
   return "hipErrorUnknown";

@@ -157,6 +157,14 @@ Access access_to(int device, const void* address, std::size_t size) {
   return allocation.coherent ? Access::Coherent : Access::Cached;
 }
 
+Location locate(const void* address) {
+  const auto found = find(address);
+  if (!found) return {kNoOwner, 0, 0};
+  const auto& [start, allocation] = *found;
+  return {allocation.kind == Kind::Host ? kTheHost : allocation.device,
+          std::size_t(static_cast<const char*>(address) - start), allocation.size};
+}
+
 struct hipIpcMemHandle_t {
   char reserved[64];
 };

@@ -24,6 +24,7 @@ enum hipError_t : unsigned {
   hipErrorIllegalAddress = 700,
   hipErrorPeerAccessAlreadyEnabled = 704,
   hipErrorLaunchFailure = 719,
+  hipErrorStreamCaptureUnsupported = 900,
 };
 
 namespace moeway::emulator {
@@ -42,6 +43,20 @@ hipError_t refuse(hipError_t error);
 enum class Access { None, Cached, Coherent, NotHips };
 // How `device` may use the `size` bytes at `address`.
 Access access_to(int device, const void* address, std::size_t size);
+// The GPU whose memory holds `address`, and the offset in its allocation. Memory that is not HIP's
+// stands for that of the GPU which uses it, and has no owner here.
+struct Location {
+  int owner;
+  std::size_t offset, size;
+};
+constexpr int kNoOwner = -1, kTheHost = -2;
+Location locate(const void* address);
+
+// counts.cpp
+void count_launch(int device);
+void count_access(int device, simt::Traffic traffic, const void* address, std::size_t size);
+// Adds what this thread's block has counted to the totals.
+void end_counting_block(int device);
 
 // block.cpp
 struct Launch {

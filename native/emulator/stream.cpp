@@ -1,13 +1,16 @@
-// The HIP stand-in: streams. Each is a thread that works through a queue, with a further thread for
+// The HIP stand-in: streams and events. Each is a thread that works through a queue, with a further thread for
 // each other compute unit, so that the blocks of a grid really run at the same time.
 
 #include <algorithm>
 #include <condition_variable>
 #include <deque>
+#include <future>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "runtime.h"
@@ -64,8 +67,17 @@ class Worker {
 
 }  // namespace
 
+using Recording = std::vector<std::function<hipError_t(Stream&)>>;
+
+// The end of the work that was queued before it was last recorded.
+struct Event {
+  std::shared_future<void> passed;
+};
+
 class Stream {
  public:
+  // While there is one, work is added to it and does not run.
+  std::optional<Recording> recording;
   const int device = current_device();
   std::unique_ptr<Worker> other_units[kComputeUnits - 1];
   Worker queue;
@@ -102,10 +114,12 @@ hipError_t enqueue(Stream* handle, std::function<hipError_t(Stream&)> work) {
   const auto stream = find(handle);
   if (!stream) return refuse(hipErrorInvalidHandle);
   if (stream->device != current_device()) return refuse(hipErrorInvalidDevice);
+  if (stream->recording) return stream->recording->push_back(work), hipSuccess;
   return checked(stream->queue.push([work, &stream = *stream] { return work(stream); }));
 }
 
 hipError_t run_grid(Stream& stream, const Launch& launch) {
+  if (simt::is_counting) count_launch(launch.device);
   const auto run_unit = [&launch](unsigned unit) {
     for (unsigned block = unit; block < launch.grid_blocks; block += kComputeUnits) {
       if (const hipError_t error = run_block(launch, block)) return error;
@@ -144,6 +158,17 @@ HIP_API hipError_t hipStreamCreateWithFlags(Stream** result, unsigned flags) {
   return hipSuccess;
 }
 
+HIP_API hipError_t hipDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  if (!least || !greatest) return refuse(hipErrorInvalidValue);
+  *least = 1;
+  *greatest = -1;
+  return hipSuccess;
+}
+
+HIP_API hipError_t hipStreamCreateWithPriority(Stream** result, unsigned flags, int) {
+  return hipStreamCreateWithFlags(result, flags);
+}
+
 HIP_API hipError_t hipStreamDestroy(Stream* handle) {
   const auto stream = handle ? find(handle) : nullptr;
   if (!stream) return refuse(hipErrorInvalidHandle);
@@ -155,12 +180,59 @@ HIP_API hipError_t hipStreamDestroy(Stream* handle) {
 
 HIP_API hipError_t hipStreamSynchronize(Stream* handle) {
   const auto stream = find(handle);
+  if (stream && stream->recording) return refuse(hipErrorStreamCaptureUnsupported);
   return checked(stream ? stream->queue.drain() : hipErrorInvalidHandle);
 }
 
 HIP_API int hipGetStreamDeviceId(Stream* handle) {
   const auto stream = find(handle);
   return stream ? stream->device : -1;
+}
+
+HIP_API hipError_t hipEventCreateWithFlags(Event** result, unsigned flags) {
+  constexpr unsigned kDisableTiming = 2;
+  if (!result || flags != kDisableTiming) return refuse(hipErrorInvalidValue);
+  *result = new Event;
+  return hipSuccess;
+}
+
+HIP_API hipError_t hipEventDestroy(Event* event) {
+  delete event;
+  return hipSuccess;
+}
+
+// If the stream fails first, the promise is dropped, and that ends the waits too.
+HIP_API hipError_t hipEventRecord(Event* event, Stream* stream) {
+  const auto promise = std::make_shared<std::promise<void>>();
+  event->passed = promise->get_future();
+  return enqueue(stream, [promise](Stream&) { return promise->set_value(), hipSuccess; });
+}
+
+HIP_API hipError_t hipStreamWaitEvent(Stream* stream, Event* event, unsigned flags) {
+  if (flags != 0) return refuse(hipErrorInvalidValue);
+  return enqueue(stream, [passed = event->passed](Stream&) {
+    if (passed.valid()) passed.wait();
+    return hipSuccess;
+  });
+}
+
+HIP_API hipError_t hipStreamIsCapturing(Stream* handle, unsigned* status) {
+  const auto stream = find(handle);
+  if (!stream || !status) return refuse(hipErrorInvalidHandle);
+  *status = stream->recording.has_value();
+  return hipSuccess;
+}
+
+// These three stand for HIP's graphs, with which XLA makes its command buffers. A recording lives
+// as long as the process.
+HIP_API void moeway_emulator_record(Stream* stream) { stream->recording.emplace(); }
+
+HIP_API const Recording* moeway_emulator_end_recording(Stream* stream) {
+  return new Recording(*std::exchange(stream->recording, {}));
+}
+
+HIP_API void moeway_emulator_replay(const Recording* recording, Stream* stream) {
+  for (const auto& work : *recording) stream->queue.push([&work, stream] { return work(*stream); });
 }
 
 }  // namespace moeway::emulator

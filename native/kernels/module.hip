@@ -9,6 +9,5 @@
 #include "verbs/combine.hip"
 #include "verbs/dispatch.hip"
 #include "verbs/dot.hip"
-#include "verbs/offer.hip"
 #include "verbs/roll_call.hip"
 #include "verbs/route/route.hip"

@@ -34,6 +34,7 @@ pub mod kind {
     pub const BAD_PRIORITY: u32 = 15;
     pub const UNLIKE_PLACEMENT: u32 = 16;
     pub const FOREIGN_ROUTING: u32 = 17;
+    pub const OVERLAPPED: u32 = 18;
 }
 
 /// A fault. native/include/moeway/status.h has the same layout, and says what each field means.
@@ -196,6 +197,12 @@ pub fn to_error(fault: Fault, timeout: Duration) -> Option<Error> {
              this one at its place",
             fault.value
         )),
+        kind::OVERLAPPED => Error::Rocm(
+            "two calls ran at once; do not set XLA's --xla_gpu_command_buffer_scheduling_mode to \
+             CONCURRENT"
+                .into(),
+        )
+        .on(place),
         kind => Error::Internal(format!("a kernel reported fault {kind}")),
     };
     Some(error.during(OPERATIONS.get(fault.verb as usize).unwrap_or(&"moeway")))

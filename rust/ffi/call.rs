@@ -29,7 +29,7 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     /// # Safety
     ///
-    /// `frame` is the execute-stage frame that XLA passed, from a runtime whose version passed
+    /// `frame` is the frame of an execute or initialize stage that XLA passed, from a runtime whose version passed
     /// the check, and its buffers are in `memory`.
     pub(super) unsafe fn new(
         frame: &'a mut sys::XLA_FFI_CallFrame,

@@ -22,4 +22,4 @@ pub use call::Call;
 pub use future::{Deferred, num_deferred};
 pub use launch::{Launch, Launches};
 pub use site::{SITE_TYPE_NAME, next_site, site_type};
-pub use target::{Memory, Target, enter};
+pub use target::{Extras, Memory, Target, enter};

@@ -27,18 +27,30 @@ pub struct Target {
     pub handler: unsafe extern "C" fn(*mut sys::XLA_FFI_CallFrame) -> *mut sys::XLA_FFI_Error,
 }
 
-/// Makes a [`Target`] from its name, its [`Memory`], the operation that its errors name, and a
-/// `fn(Call) -> Result<()>`.
+/// What a handler for a GPU platform may do besides executing.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    /// Runs for each custom call of a launch, before XLA queues any work of that launch.
+    pub initialize: Option<fn(Call<'_>) -> Result<()>>,
+    /// Whether XLA may record the handler's work in a command buffer, and run that in its place.
+    pub is_recordable: bool,
+}
+
+/// Makes a [`Target`] from its name, its [`Memory`], the operation that its errors name, a
+/// `fn(Call) -> Result<()>`, and any [`Extras`].
 #[macro_export]
 macro_rules! target {
-    ($name:expr, $memory:expr, $operation:expr, $execute:expr) => {{
+    ($name:expr, $memory:expr, $operation:expr, $execute:expr) => {
+        $crate::target!($name, $memory, $operation, $execute, Default::default())
+    };
+    ($name:expr, $memory:expr, $operation:expr, $execute:expr, $extras:expr) => {{
         unsafe extern "C" fn handler(
             frame: *mut $crate::ffi::sys::XLA_FFI_CallFrame,
         ) -> *mut $crate::ffi::sys::XLA_FFI_Error {
-            let (memory, operation) = ($memory, $operation);
+            let (memory, operation, extras) = ($memory, $operation, $extras);
             let execute: fn($crate::ffi::Call<'_>) -> $crate::Result<()> = $execute;
             // SAFETY: XLA calls this with a live frame, on the platform that `memory` stands for.
-            unsafe { $crate::ffi::enter(frame, memory, operation, execute) }
+            unsafe { $crate::ffi::enter(frame, memory, operation, execute, extras) }
         }
         $crate::ffi::Target {
             name: $name,
@@ -48,20 +60,23 @@ macro_rules! target {
     }};
 }
 
-/// Makes the [`Target`] of each verb from the start of their names, their [`Memory`], and a
-/// `fn(Verb, Call) -> Result<()>`.
+/// Makes the [`Target`] of each verb from the start of their names, their [`Memory`], a
+/// `fn(Verb, Call) -> Result<()>`, and any [`Extras`].
 #[macro_export]
 macro_rules! verb_targets {
     ($prefix:literal, $memory:expr, $execute:expr) => {
-        $crate::verb_targets!($prefix, $memory, $execute;
+        $crate::verb_targets!($prefix, $memory, $execute, Default::default())
+    };
+    ($prefix:literal, $memory:expr, $execute:expr, $extras:expr) => {
+        $crate::verb_targets!($prefix, $memory, $execute, $extras;
             Route "route", Dispatch "dispatch", Combine "combine", Dot "dot")
     };
-    ($prefix:literal, $memory:expr, $execute:expr; $($verb:ident $name:literal),*) => {{
+    ($prefix:literal, $memory:expr, $execute:expr, $extras:expr; $($verb:ident $name:literal),*) => {{
         use $crate::core::verb::Verb;
         const EXECUTE: fn(Verb, $crate::ffi::Call<'_>) -> $crate::Result<()> = $execute;
         [$($crate::target!(concat!($prefix, $name), $memory, Verb::$verb.name(), |call| {
             EXECUTE(Verb::$verb, call)
-        })),*]
+        }, $extras)),*]
     }};
 }
 
@@ -75,6 +90,7 @@ pub unsafe fn enter(
     memory: Memory,
     operation: &'static str,
     execute: fn(Call<'_>) -> Result<()>,
+    extras: Extras,
 ) -> *mut sys::XLA_FFI_Error {
     // SAFETY: the caller's promise. The table's version is checked before it is relied on.
     let (frame, api) = unsafe { (&mut *frame, Api::new((*frame).api)) };
@@ -84,7 +100,7 @@ pub unsafe fn enter(
             && extension.type_ == sys::XLA_FFI_Extension_Metadata
         {
             // SAFETY: the type tag says which struct it is.
-            unsafe { describe(frame.extension_start.cast(), memory) };
+            unsafe { describe(frame.extension_start.cast(), memory, extras) };
             return Ok(());
         }
         api.check_version()?;
@@ -93,7 +109,11 @@ pub unsafe fn enter(
             sys::XLA_FFI_ExecutionStage_INSTANTIATE => unsafe { site::assign(api, frame.ctx) },
             sys::XLA_FFI_ExecutionStage_INITIALIZE if memory == Memory::Device => {
                 site::assign_on_gpu();
-                Ok(())
+                let Some(initialize) = extras.initialize else {
+                    return Ok(());
+                };
+                // SAFETY: as below. This stage has the same buffers and attributes.
+                initialize(unsafe { Call::new(frame, memory, operation) }?)
             }
             sys::XLA_FFI_ExecutionStage_EXECUTE => {
                 // SAFETY: the caller's promise, and the two checks above.
@@ -114,7 +134,11 @@ pub unsafe fn enter(
 /// # Safety
 ///
 /// `extension` is the metadata extension of a live frame.
-unsafe fn describe(extension: *mut sys::XLA_FFI_Metadata_Extension, memory: Memory) {
+unsafe fn describe(
+    extension: *mut sys::XLA_FFI_Metadata_Extension,
+    memory: Memory,
+    extras: Extras,
+) {
     // SAFETY: the caller's promise. `import moeway` refuses a JAX whose struct is shorter.
     let metadata = unsafe { &mut *(*extension).metadata };
     metadata.api_version = sys::XLA_FFI_Api_Version {
@@ -123,8 +147,10 @@ unsafe fn describe(extension: *mut sys::XLA_FFI_Metadata_Extension, memory: Memo
         major_version: API_VERSION.0,
         minor_version: API_VERSION.1,
     };
-    // In particular, no handler may be recorded in a command buffer.
-    metadata.traits = 0;
+    metadata.traits = match extras.is_recordable {
+        true => sys::XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE,
+        false => 0,
+    };
     if memory == Memory::Host {
         metadata.state_type_id = site::type_id();
     }

@@ -18,7 +18,9 @@ pub const STOP_ALL: u32 = u32::MAX;
 /// The most arrays that one round of a dispatch carries.
 pub const MAX_PAYLOADS: usize = 8;
 /// The notes at the start of every heap.
-pub const MAILBOX_BYTES: usize = 2 * MAX_PES * 128;
+pub const MAILBOX_BYTES: usize = 4 * MAX_PES * 128;
+/// What a token asks of a rank for one slot.
+pub const ORDER_BYTES: usize = 16;
 
 pub const MAX_WAVES: usize = 16;
 /// The bytes of a row that a wave copies at once.
@@ -28,9 +30,7 @@ pub const PER_LANE: usize = 8;
 /// The numbers that a wave converts at once.
 pub const STEP: usize = PER_LANE * LANES;
 /// The steps of the route kernel.
-pub const ROUTE_STEPS: u32 = 6;
-/// The one of them that must run in a single block.
-pub const PLACING_STEP: u32 = 3;
+pub const ROUTE_STEPS: u32 = 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Real {
@@ -57,6 +57,11 @@ pub struct State {
     pub found: u64,
     pub missing: u32,
     pub finished: u32,
+    pub claimed: [u32; 2],
+    pub prepared: u32,
+    pub running: u32,
+    pub num_rounds: u64,
+    pub num_whole_calls: u64,
     pub calls: [u64; MAX_PES],
     pub heaps: [u64; MAX_PES],
 }
@@ -69,6 +74,9 @@ pub struct Status {
     pub broken: AtomicU32,
     pub stops: AtomicU32,
     pub dead: [AtomicU32; MAX_PES + 1],
+    pub timeout_ticks: AtomicU64,
+    pub num_begun: AtomicU64,
+    pub num_ended: AtomicU64,
 }
 
 // SAFETY: it is made of atomic integers.
@@ -82,13 +90,17 @@ pub struct Call {
     pub members: u64,
     pub place: u64,
     pub staging: u64,
-    pub timeout_ticks: u64,
+    pub area_bytes: u64,
+    pub signal_bytes: u64,
     pub serial: u64,
+    pub mark: u32,
     pub pe: u32,
+    pub num_pes: u32,
     pub num_ranks: u32,
     pub num_groups: u32,
     pub round: u32,
     pub signature: Signature,
+    pub listed: [u8; MAX_PES],
 }
 
 #[repr(C)]
@@ -117,7 +129,7 @@ pub struct RouteArgs {
     pub layout: u64,
     pub totals: u64,
     pub status: u64,
-    pub tables: [u64; 13],
+    pub tables: [u64; 15],
     pub id_type: u32,
     pub num_experts: u32,
     pub num_queues: u32,
@@ -156,25 +168,22 @@ pub struct Window {
 
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct DispatchArgs {
+pub struct RowsArgs {
     pub call: Call,
     pub routing: Routing,
     pub weights: u64,
+    pub others: u64,
+    pub products: u64,
     pub tokens: Window,
     pub bytes: Window,
-    pub num_payloads: u64,
+    pub strip_bytes: u64,
+    pub counts_offset: u64,
+    pub orders_offset: u64,
+    pub tile_tokens: u32,
+    pub num_strips: u32,
+    pub num_tiles: u32,
+    pub num_payloads: u32,
     pub payloads: [Payload; MAX_PAYLOADS],
-}
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct FetchArgs {
-    pub call: Call,
-    pub routing: Routing,
-    pub factors: u64,
-    pub rows: Window,
-    pub columns: Window,
-    pub payload: Payload,
 }
 
 #[repr(C)]

@@ -14,14 +14,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::handlers::{IDENTIFY, Request, identify};
+use super::handlers::{FINISH, IDENTIFY, Request, finish, identify};
 use super::heap::SPARE_OFFSET;
 use super::world::{self, Local};
 use crate::core::error::catch_panic;
 use crate::core::tensor::{cast, cast_mut};
-use crate::core::verb::Verb;
 use crate::cpu::settle;
-use crate::ffi::{Call, Deferred, Memory, Target};
+use crate::ffi::{Call, Deferred, Launch, Memory, Target};
 use crate::gpu::driver::OwnedStream;
 use crate::{Error, Result, ensure, settings, target, threads, verb_targets};
 
@@ -40,9 +39,21 @@ pub fn targets() -> Vec<Target> {
         IDENTIFY,
         draw_ticket
     );
+    let finish = target!("moeway_emulated_finish", Memory::Host, FINISH, |call| {
+        let runner = Runner::of(&call)?;
+        call.run_later(move |call| {
+            let stream = runner.stream.get();
+            runner.settled(finish(&runner.local, stream, call.buffers()).and(stream.synchronize()))
+        })
+    });
     [
-        &verb_targets!("moeway_emulated_", Memory::Host, execute)[..],
-        &[number, ticket],
+        &verb_targets!("moeway_emulated_", Memory::Host, |verb, call| {
+            execute(Request::gathered(verb, &call)?, call)
+        })[..],
+        &verb_targets!("moeway_emulated_listed_", Memory::Host, |verb, call| {
+            execute(Request::listed(verb, &call)?, call)
+        }),
+        &[number, ticket, finish],
     ]
     .concat()
 }
@@ -56,20 +67,26 @@ fn draw_ticket(mut call: Call<'_>) -> Result<()> {
 }
 
 /// A verb's operands are those of the ROCm platform, and then the gathered tickets.
-fn execute(verb: Verb, mut call: Call<'_>) -> Result<()> {
-    let (request, runner) = (Request::read(verb, &call)?, Runner::of(&call)?);
-    let (members, tickets): (&[i32], &[i32]) = match &call.tensors()?.0[..] {
-        [_, members, .., tickets] => (cast(members.bytes)?, cast(tickets.bytes)?),
-        _ => return Err(Error::Invalid("the call lacks its tickets".into())),
+fn execute(request: Request, mut call: Call<'_>) -> Result<()> {
+    let (runner, launch) = (Runner::of(&call)?, call.launch()?);
+    let operands = call.tensors()?.0;
+    let [_, table, .., tickets] = &operands[..] else {
+        return Err(Error::Invalid("the call lacks its tickets".into()));
     };
+    let members = match request.pes() {
+        Some(pes) => Vec::from_iter(pes.iter().map(|&pe| usize::from(pe))),
+        None => Vec::from_iter(cast::<i32>(table.bytes)?.iter().map(|&pe| pe as usize)),
+    };
+    let tickets: &[i32] = cast(tickets.bytes)?;
     ensure!(
         !members.is_empty() && members.len() == tickets.len(),
         "the tickets do not fit"
     );
     let job = Job {
         request,
-        members: members.iter().map(|&pe| pe as usize).collect(),
-        key: (members[0] as u64 + 1) << 32 | u64::from(tickets[0] as u32),
+        launch,
+        key: (members[0] as u64).wrapping_add(1) << 32 | u64::from(tickets[0] as u32),
+        members,
         call: call.defer()?,
     };
     let mut jobs = runner.jobs.lock();
@@ -85,6 +102,7 @@ fn execute(verb: Verb, mut call: Call<'_>) -> Result<()> {
 struct Job {
     call: Deferred,
     request: Request,
+    launch: Launch,
     /// The PE number of each device of the mesh.
     members: Vec<usize>,
     /// What they all know the call by: the first one's number and ticket. It is never zero.
@@ -131,25 +149,39 @@ impl Runner {
     }
 
     fn serve(self: Arc<Self>) {
-        while let Some(Job { call, request, .. }) = self.next_job() {
+        while let Some(Job {
+            call,
+            request,
+            launch,
+            ..
+        }) = self.next_job()
+        {
             let (operands, results) = (call.buffers().operands(), call.buffers().results());
             let (stream, operands) = (self.stream.get(), &operands[..operands.len() - 1]);
-            // SAFETY: the emulator's device memory is the host's, and the buffers outlive the wait.
-            let queued =
-                catch_panic(|| unsafe { request.serve(&self.local, stream, operands, results) });
-            let drained = stream.synchronize();
-            match queued.and(drained) {
+            let queued = catch_panic(|| {
+                // The ROCm platform does this in a stage that the CPU's does not have.
+                if let Some(pes) = request.pes().filter(|_| self.local.begins(launch)) {
+                    self.local.attend(stream, pes)?;
+                }
+                // SAFETY: the emulator's device memory is the host's, and the buffers outlive the
+                // wait, which for a call that is only begun is that of its `finish`.
+                unsafe { request.serve(&self.local, stream, operands, results) }
+            });
+            match queued.and(stream.synchronize()) {
                 Ok(()) => call.complete(Ok(())),
-                Err(error) => {
-                    let mut pids = self.local.pe.process_ids().to_vec();
-                    pids.dedup();
-                    threads::spawn(move || {
-                        settle::wait_for(&pids, settle::deadline());
-                        call.complete_here(Err(error));
-                    });
+                failure => {
+                    let runner = self.clone();
+                    threads::spawn(move || call.complete_here(runner.settled(failure)));
                 }
             }
         }
+    }
+
+    /// Holds an error back until no device has anything else left to run.
+    fn settled(&self, outcome: Result<()>) -> Result<()> {
+        let mut pids = self.local.pe.process_ids().to_vec();
+        pids.dedup();
+        outcome.inspect_err(|_| settle::wait_for(&pids, settle::deadline()))
     }
 
     /// Waits for the turn of a job, unless there are none.

@@ -1,19 +1,24 @@
 //! The custom calls that XLA makes on the ROCm platform.
 //!
-//! The host cannot know which GPU holds which rank. So `moeway_rocm_pe` gives each device its PE
-//! number, the program gathers those over the mesh, and each verb takes the table after `place`.
+//! | target | how it knows which GPU holds which rank |
+//! | --- | --- |
+//! | `listed_VERB` | Its `members` attribute has the JAX id of each. With `beside`, it only begins the call, and `finish` ends it. |
+//! | `recorded_VERB` | The same. XLA may record it in a command buffer, so it never waits and is never `beside`. |
+//! | `VERB` | A table follows `place`: `pe` gives each device its PE number, and the program gathers those. Each launch then starts with a wait. It serves meshes that span hosts, and programs that release 0.1.0 exported. |
 
 use super::world::{self, Local};
 use super::{DeviceArray, Exchange, GpuPe, GridChoice, Members, kernels};
 use crate::core::config::Config;
 use crate::core::tensor::{DType, Shape};
 use crate::core::verb::{Terms, Verb};
-use crate::ffi::{Buffer, Call, Launch, Memory, Target};
+use crate::ffi::{Buffer, Buffers, Call, Extras, Launch, Memory, Target};
 use crate::gpu::driver::Stream;
 use crate::{Error, Result, ensure, target, verb_targets};
 
 /// The operation that errors of the PE number's call name.
 pub const IDENTIFY: &str = "moeway on ROCm";
+/// The operation that errors of the end of a call name.
+pub const FINISH: &str = "moeway's meanwhile=";
 
 /// The targets for the ROCm platform.
 pub fn targets() -> Vec<Target> {
@@ -22,10 +27,37 @@ pub fn targets() -> Vec<Target> {
         // SAFETY: the results of a call on this platform are valid on its stream.
         unsafe { identify(&local.pe, stream, call.buffers().results()) }
     });
-    let verbs = verb_targets!("moeway_rocm_", Memory::Device, |verb, call| execute(
-        verb, &call
-    ));
-    [&verbs[..], &[number]].concat()
+    let finish = target!("moeway_rocm_finish", Memory::Device, FINISH, |call| {
+        let (local, stream) = locate(&call)?;
+        finish(&local, stream, call.buffers())
+    });
+    const LISTED: Extras = Extras {
+        initialize: Some(attend),
+        is_recordable: false,
+    };
+    const RECORDED: Extras = Extras {
+        is_recordable: true,
+        ..LISTED
+    };
+    [
+        &verb_targets!("moeway_rocm_", Memory::Device, |verb, call| {
+            execute(Request::gathered(verb, &call)?, &call)
+        })[..],
+        &verb_targets!(
+            "moeway_rocm_listed_",
+            Memory::Device,
+            execute_listed,
+            LISTED
+        ),
+        &verb_targets!(
+            "moeway_rocm_recorded_",
+            Memory::Device,
+            execute_listed,
+            RECORDED
+        ),
+        &[number, finish],
+    ]
+    .concat()
 }
 
 /// The stream of a call on the ROCm platform.
@@ -40,17 +72,44 @@ fn locate<'a>(call: &'a Call<'_>) -> Result<(std::sync::Arc<Local>, Stream<'a>)>
     Ok((world::on_gpu(stream.device().ordinal())?, stream))
 }
 
-fn execute(verb: Verb, call: &Call<'_>) -> Result<()> {
-    let (request, (local, stream)) = (Request::read(verb, call)?, locate(call)?);
-    // SAFETY: the buffers of a call on this platform are valid on its stream.
-    unsafe {
-        request.serve(
-            &local,
-            stream,
-            call.buffers().operands(),
-            call.buffers().results(),
-        )
+/// Raises the fault of an earlier launch. Nothing of this one has been queued, so nothing is left
+/// running when XLA frees its buffers.
+fn attend(call: Call<'_>) -> Result<()> {
+    let (local, stream) = locate(&call)?;
+    local.attend(stream, &world::numbers_of(call.int32s("members")?)?)
+}
+
+fn execute_listed(verb: Verb, call: Call<'_>) -> Result<()> {
+    execute(Request::listed(verb, &call)?, &call)
+}
+
+fn execute(request: Request, call: &Call<'_>) -> Result<()> {
+    let ((local, stream), buffers) = (locate(call)?, call.buffers());
+    // SAFETY: the buffers of a call on this platform are valid on its stream. Those of a call that
+    // is only begun are operands of its `finish`, which makes the stream wait for it.
+    unsafe { request.serve(&local, stream, buffers.operands(), buffers.results()) }
+}
+
+/// Makes `stream` wait for the calls that were begun. The operands are the results of one of them,
+/// and then its operands after `place`.
+pub fn finish(local: &Local, stream: Stream<'_>, buffers: &Buffers) -> Result<()> {
+    local.pe.finish(stream)?;
+    let arrays = addresses(buffers.operands());
+    ensure!(
+        local.forget_begun(&arrays) && arrays.starts_with(&addresses(buffers.results())),
+        "XLA has moved an array while its rows were in flight; please report it, and leave out \
+         meanwhile= and chunks= for now"
+    );
+    match world::is_blocking() {
+        true => local.settle(),
+        false => Ok(()),
     }
+}
+
+fn addresses<'a>(buffers: impl IntoIterator<Item = &'a Buffer>) -> Vec<usize> {
+    let is_empty = |buffer: &Buffer| buffer.shape().dims.contains(&0);
+    let buffers = buffers.into_iter().filter(|buffer| !is_empty(buffer));
+    buffers.map(|buffer| buffer.address().addr()).collect()
 }
 
 /// Queues the writing of the PE's number to the one result.
@@ -68,20 +127,48 @@ pub unsafe fn identify(pe: &GpuPe, stream: Stream<'_>, results: &[Buffer]) -> Re
 }
 
 /// What a verb's custom call holds besides its buffers.
-pub struct Request(Terms, Launch);
+pub struct Request {
+    terms: Terms,
+    seating: Seating,
+}
+
+enum Seating {
+    Gathered(Launch),
+    Listed { pes: Vec<u8>, is_beside: bool },
+}
 
 impl Request {
-    /// Reads it from `call`.
-    pub fn read(verb: Verb, call: &Call<'_>) -> Result<Self> {
-        let config = Config::unpack(call.int32s("config")?)?;
-        Ok(Self(Terms::new(verb, config), call.launch()?))
+    /// Reads it from a call that takes a table of members.
+    pub fn gathered(verb: Verb, call: &Call<'_>) -> Result<Self> {
+        Self::read(verb, call, Seating::Gathered(call.launch()?))
     }
 
-    /// Raises the fault of an earlier launch, or else queues the call.
+    /// Reads it from a call that lists its members.
+    pub fn listed(verb: Verb, call: &Call<'_>) -> Result<Self> {
+        let pes = world::numbers_of(call.int32s("members")?)?;
+        let is_beside = call.int32s("beside")? != [0];
+        Self::read(verb, call, Seating::Listed { pes, is_beside })
+    }
+
+    fn read(verb: Verb, call: &Call<'_>, seating: Seating) -> Result<Self> {
+        let terms = Terms::new(verb, Config::unpack(call.int32s("config")?)?);
+        Ok(Self { terms, seating })
+    }
+
+    /// The PE of each rank of each group, if the call lists them.
+    pub fn pes(&self) -> Option<&[u8]> {
+        match &self.seating {
+            Seating::Gathered(_) => None,
+            Seating::Listed { pes, .. } => Some(pes),
+        }
+    }
+
+    /// Queues the call. One that takes a table may raise the fault of an earlier launch instead.
     ///
     /// # Safety
     ///
-    /// The buffers are memory of the PE's GPU, and stay valid until `stream` has run the call.
+    /// The buffers are memory of the PE's GPU, and stay valid until `stream` has run the call, or
+    /// its [`finish`] if it is only begun.
     pub unsafe fn serve(
         self,
         local: &Local,
@@ -89,33 +176,33 @@ impl Request {
         operands: &[Buffer],
         results: &[Buffer],
     ) -> Result<()> {
-        let (Self(terms, launch), config) = (&self, self.0.config);
-        let [place, table, operands @ ..] = operands else {
-            return Err(Error::Invalid(
-                "the call lacks its place or its members".into(),
-            ));
+        let (terms, config, mut operands) = (&self.terms, self.terms.config, operands);
+        let mut take = |name: &str, len: usize| {
+            let (found, wanted) = (operands.split_off_first(), Shape::new(DType::I32, &[len]));
+            let found = found.filter(|buffer| *buffer.shape() == wanted);
+            let problem = || Error::Invalid(format!("the call lacks its {name}, of {wanted}"));
+            found
+                .map(|buffer| buffer.address() as u64)
+                .ok_or_else(problem)
         };
-        ensure!(
-            *place.shape() == Shape::new(DType::I32, &[2])
-                && *table.shape() == Shape::new(DType::I32, &[config.num_devices()]),
-            "the place is {} and the members are {}, for a mesh of {} devices",
-            place.shape(),
-            table.shape(),
-            config.num_devices()
-        );
-        let members = Members::OnDevice {
-            place: place.address() as u64,
-            table: table.address() as u64,
+        let place = take("place", 2)?;
+        let (members, may_wait) = match self.seating {
+            Seating::Listed { ref pes, .. } => (Members::Listed { pes, place }, true),
+            Seating::Gathered(launch) => {
+                let table = take("members", config.num_devices())?;
+                let members = Members::OnDevice { place, table };
+                if local.begins(launch) {
+                    // Earlier launches may have had other members, so only some of these may hold a
+                    // fault. One that raised it alone would strand the others.
+                    let mesh = (config.num_ranks, config.num_groups);
+                    local.take_stock()?;
+                    // SAFETY: the caller's promise.
+                    unsafe { local.pe.roll_call(stream, members, mesh, terms.verb) }?;
+                    local.settle()?;
+                }
+                (members, !super::muster::covers(local, launch))
+            }
         };
-        if local.begins(*launch) {
-            // Earlier launches may have had other members, so only some of these may hold a fault.
-            // One that raised it alone would strand the others in their next collective.
-            let mesh = (config.num_ranks, config.num_groups);
-            local.take_stock()?;
-            // SAFETY: the caller's promise.
-            unsafe { local.pe.roll_call(stream, members, mesh, terms.verb) }?;
-            local.settle()?;
-        }
         let exchange = Exchange {
             terms,
             members,
@@ -125,9 +212,17 @@ impl Request {
             operands: &arrays(operands),
             results: &arrays(results),
         };
+        if let Seating::Listed {
+            is_beside: true, ..
+        } = self.seating
+        {
+            local.note_begun(addresses(results.iter().chain(operands)));
+            // SAFETY: as below, and `finish` is all that takes the results.
+            return unsafe { exchange.begin(&local.pe, stream) };
+        }
         // SAFETY: the caller's promise, and XLA gives each result a buffer of its own.
-        unsafe { exchange.begin(&local.pe, stream) }?.finish()?;
-        match world::is_blocking() && !super::muster::covers(local, *launch) {
+        unsafe { exchange.run(&local.pe, stream) }?;
+        match may_wait && world::is_blocking() && !stream.is_recording()? {
             true => local.settle(),
             false => Ok(()),
         }

@@ -1,8 +1,8 @@
 //! A PE's share of the symmetric heap, and how its peers come to address it.
 //!
 //! Every heap is one uncached allocation of the same size and layout: the mailbox of the verbs'
-//! protocol, a page for the shmem barrier, a spare page, the staging area for rows, and the rest
-//! for symmetric allocations.
+//! protocol, a page for the shmem barrier, a spare page, three staging areas, and the rest for
+//! symmetric allocations.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -11,8 +11,9 @@ use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 
 use super::abi::MAILBOX_BYTES;
+use super::summons;
 use crate::gpu::driver::{Caching, Device, DeviceMemory, ImportedMemory, IpcHandle, OwnedStream};
-use crate::peers::BASE_ALIGNMENT;
+use crate::peers::{BASE_ALIGNMENT, Card, Segment};
 use crate::{Error, Result, ensure, settings};
 
 /// The `heap_size` unless it is set. Two such fit beside the three quarters of an MI210's memory
@@ -25,14 +26,18 @@ const PAGE: usize = 4096;
 pub const ARRIVALS_OFFSET: usize = MAILBOX_BYTES;
 /// A page of each heap that no kernel uses.
 pub const SPARE_OFFSET: usize = ARRIVALS_OFFSET + PAGE;
-/// Where the staging area starts.
+/// Where the staging areas start. native/kernels/common/team.h says which call takes which.
 pub const STAGING_OFFSET: usize = SPARE_OFFSET + PAGE;
+const NUM_AREAS: usize = 3;
+/// Each area starts with room for signals: this part of it, up to a limit.
+const SIGNAL_SHARE: usize = 32;
+const MAX_SIGNAL_BYTES: usize = 1 << 20;
 
 /// The bytes of the two parts of a heap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C)]
 pub struct HeapSize {
-    /// Up to the end of the staging area.
+    /// Up to the end of the staging areas.
     pub exchange: usize,
     /// For symmetric allocations.
     pub symmetric: usize,
@@ -57,6 +62,27 @@ impl HeapSize {
             symmetric,
         }
     }
+
+    /// The bytes of each staging area.
+    pub fn area_bytes(self) -> usize {
+        (self.exchange - STAGING_OFFSET) / NUM_AREAS / PAGE * PAGE
+    }
+
+    /// Those of them that hold signals.
+    pub fn signal_bytes(self) -> usize {
+        (self.area_bytes() / SIGNAL_SHARE).min(MAX_SIGNAL_BYTES)
+    }
+
+    /// Those that hold rows and tables.
+    pub fn room(self) -> usize {
+        self.area_bytes() - self.signal_bytes()
+    }
+
+    /// An `exchange` that has this much [`Self::room`].
+    pub fn exchange_with_room(room: usize) -> usize {
+        let signal_bytes = room.div_ceil(SIGNAL_SHARE - 1).min(MAX_SIGNAL_BYTES);
+        STAGING_OFFSET + NUM_AREAS * (room + signal_bytes).next_multiple_of(PAGE)
+    }
 }
 
 /// The heaps of this process. A peer within it holds on to the memory, as a mapping would.
@@ -75,6 +101,9 @@ pub struct GpuCard {
     /// HIP's status from making `handle`. It matters only to a peer in another process.
     export_status: u64,
     handle: IpcHandle,
+    pub(super) num_compute_units: usize,
+    /// The host memory for [`summons`]. A world uses its first PE's.
+    pub(super) board: Card,
 }
 
 impl GpuCard {
@@ -99,6 +128,7 @@ impl GpuCard {
 pub struct GpuHeap {
     memory: Arc<DeviceMemory>,
     card: GpuCard,
+    _board: Segment,
 }
 
 /// A heap as one GPU addresses it.
@@ -148,12 +178,15 @@ impl GpuHeap {
         unsafe { stream.get().zero(memory.address(), allocated) }?;
         stream.get().synchronize()?;
 
+        let board = Segment::create(summons::BOARD_BYTES)?;
         let mut card = GpuCard {
             pid: std::process::id().into(),
             bus_id: device.bus_id()?,
             address: memory.address(),
             skew: memory.address().next_multiple_of(alignment as u64) - memory.address(),
             size,
+            num_compute_units: device.num_compute_units()?,
+            board: board.card(),
             ..GpuCard::zeroed()
         };
         match memory.export() {
@@ -165,7 +198,11 @@ impl GpuHeap {
         let mut heaps = HEAPS.lock();
         heaps.retain(|heap| heap.strong_count() > 0);
         heaps.push(Arc::downgrade(&memory));
-        Ok(Self { memory, card })
+        Ok(Self {
+            memory,
+            card,
+            _board: board,
+        })
     }
 
     /// The GPU that holds it.
@@ -183,14 +220,20 @@ impl GpuHeap {
         Mapping::Local(self.memory.clone())
     }
 
-    /// The offsets that rows are staged in.
+    /// The bytes of its parts.
+    pub fn size(&self) -> HeapSize {
+        self.card.size
+    }
+
+    /// The offsets of the last staging area's room, which no peer touches between two calls.
     pub fn staging(&self) -> Range<usize> {
-        STAGING_OFFSET..self.card.size.exchange
+        let end = STAGING_OFFSET + NUM_AREAS * self.size().area_bytes();
+        end - self.size().room()..end
     }
 
     /// The offsets of symmetric allocations.
     pub fn symmetric(&self) -> Range<usize> {
-        self.staging().end..self.staging().end + self.card.size.symmetric
+        self.size().exchange..self.size().exchange + self.size().symmetric
     }
 
     /// Makes the heap of PE `pe`, which is on this host, addressable from this heap's GPU.

@@ -24,16 +24,19 @@ pub mod library;
 pub mod muster;
 mod pe;
 mod progress;
+mod queue;
 pub mod self_check;
 pub mod shmem;
+pub mod summons;
 mod watch;
 pub mod world;
 
-pub use exchange::{Begun, DeviceArray, Exchange};
+pub use exchange::{DeviceArray, Exchange};
 pub use heap::{GpuCard, GpuHeap, HeapSize};
 pub use join::{Seat, join};
 pub use kernels::GridChoice;
-pub use pe::{GpuPe, Members, Rounds};
+pub use pe::GpuPe;
+pub use queue::{Members, Rounds};
 pub use shmem::{Gpu, Session};
 pub use watch::wind_down;
 

@@ -124,13 +124,13 @@ impl Watched {
         if self.calm.check(String::new).is_err() {
             self.calm = Deadline::after(Duration::MAX);
             self.interrupted
-                .get_or_insert((Instant::now(), pe.completed()));
+                .get_or_insert((Instant::now(), pe.num_rounds()));
         }
         if let Some((_, before)) = self
             .interrupted
             .take_if(|(since, _)| since.elapsed() > PATIENCE)
         {
-            match pe.completed() {
+            match pe.num_rounds() {
                 now if now == before => pe.interrupt(),
                 now => self.interrupted = (!pe.is_idle()).then_some((Instant::now(), now)),
             }

@@ -1,17 +1,24 @@
 //! The PEs of this process that serve JAX's devices, and when they raise their faults. Python
 //! connects them before the first call.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::{Mutex, RwLock};
 
-use super::{GpuPe, kernels};
+use super::{GpuPe, Members, kernels};
+use crate::core::verb::Verb;
 use crate::ffi::{Launch, Launches};
+use crate::gpu::driver::Stream;
 use crate::{Error, Result};
 
+/// More calls than this are never in flight on one GPU.
+const MAX_BEGUN: usize = 1024;
+
 static LOCAL: RwLock<Vec<Arc<Local>>> = RwLock::new(Vec::new());
+/// The PE number of each JAX device that is in the world of this process, by its id.
+static NUMBERS: RwLock<BTreeMap<i32, u8>> = RwLock::new(BTreeMap::new());
 static BLOCKING: AtomicBool = AtomicBool::new(false);
 
 /// A PE of this process, and the JAX device that it serves.
@@ -20,6 +27,10 @@ pub struct Local {
     pub pe: Arc<GpuPe>,
     device_id: i32,
     launches: Mutex<Launches>,
+    /// Whether a check has raised a fault here, which other processes may still hold.
+    is_wary: AtomicBool,
+    /// The addresses of the arrays of each call that has been begun and not finished.
+    begun: Mutex<VecDeque<Vec<usize>>>,
     /// The faults that the PEs of this process have met, by id: each one's error until it has been
     /// raised. Of two faults that meet in a roll call, only this remembers the second.
     faults: Arc<Mutex<BTreeMap<u64, Option<Error>>>>,
@@ -29,6 +40,43 @@ impl Local {
     /// Notes a call, and returns whether it is the first of its launch on this GPU.
     pub fn begins(&self, launch: Launch) -> bool {
         self.launches.lock().begins(launch)
+    }
+
+    /// Notes the arrays of a call that is begun.
+    pub fn note_begun(&self, addresses: Vec<usize>) {
+        let mut begun = self.begun.lock();
+        // A launch that fails in between never finishes its calls.
+        begun.truncate(MAX_BEGUN - 1);
+        begun.push_front(addresses);
+    }
+
+    /// Forgets such a call, and returns whether there was one with these arrays.
+    pub fn forget_begun(&self, addresses: &[usize]) -> bool {
+        let mut begun = self.begun.lock();
+        let found = begun.iter().position(|own| own == addresses);
+        found.and_then(|idx| begun.remove(idx)).is_some()
+    }
+
+    /// Gets `stream` ready for calls between `pes`, which all make this call. If any of them holds a
+    /// fault, all raise it, at this call or a later one. Otherwise the host does not wait.
+    pub fn attend(&self, stream: Stream<'_>, pes: &[u8]) -> Result<()> {
+        let is_member = |local: &&Arc<Self>| pes.contains(&(local.pe.pe_idx() as u8));
+        let has_news = |local: &Arc<Self>| local.pe.shows_fault() || local.is_wary.load(Relaxed);
+        let wants = LOCAL.read().iter().filter(is_member).any(has_news);
+        if self.pe.summons.take_turn(pes, wants)? {
+            let meet = |pes: &[u8]| {
+                let (members, mesh) = (Members::Listed { pes, place: 0 }, (pes.len(), 1));
+                // SAFETY: these members have no table in device memory.
+                unsafe { self.pe.roll_call(stream, members, mesh, Verb::Route) }
+            };
+            self.is_wary.store(false, Relaxed);
+            // The host does not know of recorded calls. A round of its own ends after them all.
+            meet(&[self.pe.pe_idx() as u8])?;
+            self.take_stock()?;
+            meet(pes)?;
+            self.settle()?;
+        }
+        self.pe.finish(stream)
     }
 
     /// Waits for the calls that were queued, and raises their fault.
@@ -58,7 +106,8 @@ impl Local {
 
     /// Waits for the calls that were queued, and raises a fault that this process has yet to raise.
     pub fn check(&self) -> Result<()> {
-        self.take_stock().and_then(|()| self.settle())?;
+        let outcome = self.take_stock().and_then(|()| self.settle());
+        outcome.inspect_err(|_| self.is_wary.store(true, Relaxed))?;
         let displaced = self.faults.lock().values_mut().find_map(Option::take);
         displaced.map_or(Ok(()), Err)
     }
@@ -72,12 +121,32 @@ pub fn install(pes: Vec<(i32, Arc<GpuPe>)>) {
             pe,
             device_id,
             launches: Mutex::default(),
+            is_wary: AtomicBool::new(false),
+            begun: Mutex::default(),
             faults: Arc::clone(&faults),
         })
     });
     // Dropping a PE waits for its GPU, so that is done without the lock.
     let replaced = std::mem::replace(&mut *LOCAL.write(), local.collect());
     drop(replaced);
+}
+
+/// Says which PE each JAX device of this process's world is.
+pub fn set_numbers(numbers: BTreeMap<i32, u8>) {
+    *NUMBERS.write() = numbers;
+}
+
+/// The PE numbers of the JAX devices with these ids.
+pub fn numbers_of(ids: &[i32]) -> Result<Vec<u8>> {
+    let numbers = NUMBERS.read();
+    let number = |id| {
+        let problem = || format!("the program spans device {id}, which is not a GPU of this host");
+        numbers
+            .get(id)
+            .copied()
+            .ok_or_else(|| Error::Rocm(problem()))
+    };
+    ids.iter().map(number).collect()
 }
 
 /// The PEs of this process.

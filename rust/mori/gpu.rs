@@ -189,7 +189,7 @@ impl Call<'_> {
     ///
     /// # Safety
     ///
-    /// As for [`Exchange::begin`].
+    /// As for [`Exchange::run`].
     unsafe fn run(
         &self,
         terms: &Terms,
@@ -212,7 +212,7 @@ impl Call<'_> {
             results,
         };
         // SAFETY: the caller's promise.
-        unsafe { exchange.begin(self.pe, self.stream) }?.finish()
+        unsafe { exchange.run(self.pe, self.stream) }
     }
 }
 

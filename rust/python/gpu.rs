@@ -1,5 +1,6 @@
 //! What Python needs to connect the GPUs, and to say what is installed.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
@@ -43,6 +44,17 @@ fn rocm_connect(
     }
 }
 
+#[pyfunction]
+fn rocm_set_numbers(numbers: BTreeMap<i32, u8>) {
+    world::set_numbers(numbers);
+}
+
+/// How often the host has waited for each connected GPU.
+#[pyfunction]
+fn rocm_num_waits() -> Vec<u64> {
+    Vec::from_iter(world::local().iter().map(|local| local.pe.num_waits()))
+}
+
 /// Runs the long self-check on the connected GPUs, and gives the calls compared on each.
 #[pyfunction]
 fn rocm_sweep(py: Python<'_>) -> Result<Vec<usize>> {
@@ -70,6 +82,11 @@ fn rocm_compiler() -> &'static str {
 #[pyfunction]
 fn rocm_set_blocking(blocking: bool) {
     world::set_blocking(blocking);
+}
+
+#[pyfunction]
+fn rocm_is_blocking() -> bool {
+    world::is_blocking()
 }
 
 #[pyfunction]
@@ -116,5 +133,6 @@ pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     add_functions!(module, rocm_set_blocking, rocm_architectures, rocm_bundle);
     add_functions!(module, rocm_bitcode, rocm_headers, rocm_current_gpu);
     add_functions!(module, rocm_library, rocm_gpu_names);
+    add_functions!(module, rocm_set_numbers, rocm_num_waits, rocm_is_blocking);
     Ok(())
 }

@@ -160,7 +160,21 @@ impl Gpu {
             results: &results,
         };
         // SAFETY: `stage` made the arrays and the table, and freeing them waits for the GPU.
-        unsafe { exchange.begin(&self.pe, self.stream.get()) }?.finish()
+        unsafe {
+            match cluster.is_beside {
+                true => exchange.begin(&self.pe, self.stream.get()),
+                false => exchange.run(&self.pe, self.stream.get()),
+            }
+        }
+    }
+
+    /// Gives a call other operands of the same shapes.
+    pub fn refill(&self, call: &Staged, operands: &[Array]) {
+        for ((shape, memory), array) in call.operands.iter().zip(operands) {
+            assert_eq!(*shape, array.shape);
+            // SAFETY: the memory has the array's size.
+            unsafe { self.stream.get().upload(memory.address(), array.bytes()) }.unwrap();
+        }
     }
 
     pub fn download(&self, call: &Staged) -> Vec<Array> {
@@ -191,6 +205,8 @@ pub struct Cluster {
     pub grid: GridChoice,
     pub max_tokens: Option<usize>,
     pub quant: Quant,
+    /// Whether calls are only begun.
+    pub is_beside: bool,
 }
 
 impl Cluster {
@@ -219,6 +235,7 @@ impl Cluster {
             grid: GridChoice::default(),
             max_tokens: None,
             quant: Quant::None,
+            is_beside: false,
         }
     }
 
@@ -271,12 +288,30 @@ impl Cluster {
         let rows = (dtype, [config.capacity, width]);
         let weights = (DType::Float(float.accumulator()), [num_tokens, top_k]);
         let bytes = (DType::Opaque("uint8", 8), [num_tokens, width + 2]);
-        for (verb, weighted, arrays) in [
-            (Verb::Dispatch, false, &[x, bytes][..]),
-            (Verb::Dispatch, true, &[weights, x]),
-            (Verb::Combine, false, &[rows]),
-            (Verb::Combine, true, &[weights, rows]),
-            (Verb::Dot, false, &[x, rows]),
+        let [weighted, twice] =
+            [(true, false), (false, true)].map(|(weighted, rounds_twice)| Config {
+                weighted,
+                rounds_twice,
+                ..config
+            });
+        let weighted_twice = Config {
+            weighted: true,
+            ..twice
+        };
+        let with_products = Config {
+            with_products: true,
+            wire: None,
+            ..weighted
+        };
+        for (verb, config, arrays) in [
+            (Verb::Dispatch, config, &[x, bytes][..]),
+            (Verb::Dispatch, weighted, &[weights, x]),
+            (Verb::Dispatch, with_products, &[weights, x, rows]),
+            (Verb::Combine, config, &[rows]),
+            (Verb::Combine, weighted, &[weights, rows]),
+            (Verb::Combine, twice, &[rows]),
+            (Verb::Combine, weighted_twice, &[weights, rows]),
+            (Verb::Dot, config, &[x, rows]),
         ] {
             let random = |_| {
                 arrays
@@ -284,11 +319,7 @@ impl Cluster {
                     .map(|(dtype, dims)| Array::random(rng, *dtype, dims))
                     .collect()
             };
-            self.check(
-                verb,
-                Config { weighted, ..config },
-                &routed(&routing, random),
-            );
+            self.check(verb, config, &routed(&routing, random));
         }
     }
 }

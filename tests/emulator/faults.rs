@@ -300,7 +300,7 @@ fn a_stop_ends_every_wait() {
 
 #[test]
 fn a_heap_that_is_too_small_says_what_is_needed() {
-    let config = config(1, 1, 300_000);
+    let config = config(1, 6000, 4);
     let attempt = |heap_bytes| {
         let cluster = Cluster::new(1, heap_bytes);
         let call = cluster.gpus[0].stage(Verb::Route, config, None, &ids([[0; 4]])[0]);

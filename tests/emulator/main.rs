@@ -8,5 +8,6 @@ mod library;
 mod protocol;
 mod self_check;
 mod sessions;
+mod streams;
 mod strictness;
 mod verbs;

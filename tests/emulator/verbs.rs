@@ -147,7 +147,7 @@ fn ids_of_every_type() {
 
 #[test]
 fn a_call_that_outgrows_the_heap_takes_rounds() {
-    // The staging area has 952 KiB; each verb needs two to five times that.
+    // A staging area has 287 KiB. Each verb needs several times that, and at last so does a token.
     let (cluster, mut rng) = (Cluster::new(2, 1 << 20), Rng::with_seed(7));
     cluster.check_all(&mut rng, config(2, 2, 64), (30, 2), Float::F64, 7001);
     let config = Config {
@@ -155,6 +155,22 @@ fn a_call_that_outgrows_the_heap_takes_rounds() {
         ..config(2, 2, 100)
     };
     cluster.check_all(&mut rng, config, (50, 1), Float::Bf16, 19001);
+    let config = Config {
+        capacity: 8,
+        ..config
+    };
+    let routing = cluster.check(Verb::Route, config, &random_ids(&mut rng, &config, 2, 3));
+    for (wire, rounds_twice) in [(None, false), (None, true), (config.wire, true)] {
+        let config = Config {
+            wire,
+            rounds_twice,
+            ..config
+        };
+        for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, config.capacity)] {
+            let wide = |_| vec![Array::random(&mut rng, BF16, &[num_rows, 160_001])];
+            cluster.check(verb, config, &routed(&routing, wide));
+        }
+    }
 }
 
 #[test]

@@ -12,6 +12,7 @@ mod launch;
 mod lobby;
 mod meeting;
 mod plan;
+mod summons;
 mod threads;
 mod ucx;
 mod wire;

@@ -1,6 +1,8 @@
 // The GPU's intrinsics, for the kernels as the GPU compiler optimised them; see retarget.py.
 // An intrinsic that is missing here fails the link, which names it.
 
+#include <cmath>
+
 #include "../../kernels/common/abi.h"
 
 #define COMPILED_KERNEL(name, Args)       \
@@ -22,6 +24,33 @@ struct DispatchPacket {
   u16 header, setup, block_size[3], reserved;
   u32 num_threads[3];
 };
+
+// The value of a code of the hardware's fp8, as AMD's manuals define it: e4m3fnuz on gfx942, and
+// e4m3fn on gfx950.
+float fp8_value(u8 code) {
+#ifdef GPU_gfx942
+  constexpr int kBias = 8;
+  if (code == 0x80) return NAN;
+#else
+  constexpr int kBias = 7;
+  if ((code & 0x7f) == 0x7f) return NAN;
+#endif
+  const int exponent = code >> 3 & 15, mantissa = code & 7;
+  const float size = exponent ? std::ldexp(8.0f + mantissa, exponent - kBias - 3)
+                              : std::ldexp(float(mantissa), -kBias - 2);
+  return code & 0x80 ? -size : size;
+}
+
+// The nearest code, and of two the even one. The kernels convert only magnitudes that are in range.
+u32 fp8_code(float x) {
+  if (!(x >= 0 && x <= fp8_value(0x7e)) || std::signbit(x)) __builtin_trap();
+  u32 below = 0;
+  for (u32 bit = 64; bit != 0; bit /= 2) {
+    if ((below | bit) < 0x7e && fp8_value(below | bit) <= x) below |= bit;
+  }
+  const float middle = (fp8_value(below) + fp8_value(below + 1)) / 2;
+  return below + (x > middle || (x == middle && below % 2));
+}
 
 }  // namespace
 
@@ -52,6 +81,12 @@ u32 amdgcn_readlane_i32(u32 value, u32 lane) { return shuffle(value, lane); }
 u64 amdgcn_readlane_i64(u64 value, u32 lane) {
   const u64 low = shuffle(u32(value), lane), high = shuffle(u32(value >> 32), lane);
   return low | high << 32;
+}
+
+float amdgcn_cvt_f32_fp8(u32 word, u32 byte) { return fp8_value(word >> 8 * byte); }
+u32 amdgcn_cvt_pk_fp8_f32(float low, float high, u32 old, u32 is_upper) {
+  const u32 pair = fp8_code(low) | fp8_code(high) << 8;
+  return is_upper & 1 ? (old & 0xffff) | pair << 16 : (old & 0xffff0000) | pair;
 }
 
 void amdgcn_wave_barrier() { wave_barrier(); }

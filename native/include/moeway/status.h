@@ -31,11 +31,13 @@ enum class FaultKind : u32 {
   BadPriority,
   UnlikePlacement,
   ForeignRouting,
+  Overlapped,
 };
 
 // Whether the PEs are out of step after a fault, so that it is never cleared.
 MOEWAY_DEVICE bool is_final(FaultKind kind) {
-  return kind >= FaultKind::Stalled && kind <= FaultKind::BadMembers;
+  return (kind >= FaultKind::Stalled && kind <= FaultKind::BadMembers) ||
+         kind == FaultKind::Overlapped;
 }
 
 struct Fault {
@@ -52,19 +54,23 @@ struct Fault {
 
 // Pinned host memory.
 struct Status {
-  u64 completed;  // The serial of the last round to end.
-  Fault fault;    // Valid once `completed` covers the round that met it.
+  u64 completed;  // The serial of the last round to end, among those that the host has numbered.
+  Fault fault;    // Its first eight bytes are written last.
   // A fault of a shmem operation: its kind in the top byte, over the value at fault.
   u64 shmem_fault;
   u32 broken;  // Nonzero once `fault` is final and the PE is of no more use.
   u32 stops;   // The host changes it to end the waits in progress, or makes it `kStopAll`.
   // Set by the host for each PE whose process has ended, and at `kAnyPe` to one more than that PE.
   u32 dead[kMaxPes + 1];
+  // The verbs' timeout, which a recorded launch cannot hold among its arguments.
+  u64 timeout_ticks;
+  // All rounds that have begun and ended, recorded ones too.
+  u64 num_begun, num_ended;
 };
 
 // Waits until `ready()` holds, which depends on `pe`. Returns why it never did, or `None`.
-template <class Ready>
-MOEWAY_DEVICE FaultKind wait_for(const Status* status, u64 timeout_ticks, u32 pe, Ready ready) {
+template <class Ticks, class Ready>
+MOEWAY_DEVICE FaultKind wait_for(const Status* status, Ticks timeout_ticks, u32 pe, Ready ready) {
   // The status is across the bus, so it is read only now and then.
   constexpr u32 kSpinsPerCheck = 32;
   const u64 start = clock_ticks();
@@ -72,7 +78,7 @@ MOEWAY_DEVICE FaultKind wait_for(const Status* status, u64 timeout_ticks, u32 pe
     pause();
     if (spins % kSpinsPerCheck != 0) continue;
     FaultKind reason = FaultKind::None;
-    if (clock_ticks() - start > timeout_ticks) reason = FaultKind::Stalled;
+    if (clock_ticks() - start > u64(timeout_ticks)) reason = FaultKind::Stalled;
     const u32 stops = load_flag(&status->stops);
     if (spins == kSpinsPerCheck) earlier_stops = stops;
     if (stops != earlier_stops || stops == kStopAll) reason = FaultKind::Stopped;

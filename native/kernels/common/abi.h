@@ -7,7 +7,7 @@ namespace moeway {
 
 constexpr u32 kMaxPayloads = 8;
 constexpr u32 kSignatureWords = 16;
-constexpr u32 kRouteTables = 13;
+constexpr u32 kRouteTables = 15;
 
 enum class Real : u32 { F16, BF16, F32, F64, Bytes };
 // The last three are those of the drop-in; see blockwise.h.
@@ -31,37 +31,50 @@ struct alignas(128) Note {
   Fault fault;
 };
 
-enum Meeting : u32 { kOpen, kClose };
+enum Meeting : u32 { kFirst, kSecond };
 
-// The start of every heap: the note that each PE left for each of a call's two meetings.
+// The start of every heap: the notes that each PE has left, for odd and even calls between the two.
 struct Mailbox {
-  Note notes[2][kMaxPes];
+  Note notes[2][2][kMaxPes];
 };
+
+// The kinds of task that the blocks of a kernel claim.
+enum Duty : u32 { kPreparing, kSending };
 
 // A PE's own device memory, which no peer touches.
 struct State {
-  Fault fault;         // Agreed with the team at the end of a call. The host clears it.
-  u64 found;           // Nonzero once this call has seen a bad operand; the largest report wins.
-  u32 missing;         // Nonzero once a wait has failed; see `Team::give_up`.
-  u32 finished;        // The blocks of this kernel that are done.
-  u64 calls[kMaxPes];  // The calls made so far with each PE. They only increase.
-  u8* heaps[kMaxPes];  // Each PE's heap, as this GPU addresses it, or null past the last PE.
+  Fault fault;          // Agreed with the team at the end of a call. The host clears it.
+  u64 found;            // Nonzero once this call has seen a bad operand; the largest report wins.
+  u32 missing;          // Nonzero once a wait has failed; see `Team::give_up`.
+  u32 finished;         // The blocks of this kernel that are done.
+  u32 claimed[2];       // The tasks of each duty that blocks have taken.
+  u32 prepared;         // The tasks of the first duty that are done.
+  u32 running;          // The `mark` of the round that has begun, or zero.
+  u64 num_rounds;       // All that have ended.
+  u64 num_whole_calls;  // The calls so far between all PEs of the world.
+  u64 calls[kMaxPes];   // The calls made so far with each PE. They only increase.
+  u8* heaps[kMaxPes];   // Each PE's heap, as this GPU addresses it, or null past the last PE.
 };
 
-// What every kernel is told about the call that it belongs to.
+// What every kernel is told about the call that it belongs to. Nothing in it counts calls, so a
+// launch can be recorded and run again.
 struct Call {
   State* state;
   Status* status;
-  const i32* members;  // The PE at [group][rank] of the mesh, or null when rank r is PE r.
-  const i32* place;    // This PE's rank and group, or null with `members`.
-  u64 staging;         // Where the staging area starts in every heap.
-  u64 timeout_ticks;
-  u64 serial;
+  const i32* members;  // The PE at [group][rank] of the mesh, or null if `listed` has them.
+  const i32* place;    // This PE's rank and group, or null if its position in `listed` says.
+  u64 staging;         // Where the three staging areas start in every heap.
+  u64 area_bytes;
+  u64 signal_bytes;  // The part at the start of each area that holds signals, and never rows.
+  u64 serial;        // What the host knows the round by, or zero in a recording.
+  u32 mark;          // It differs between any two rounds that could overlap, and is not zero.
   u32 pe;
+  u32 num_pes;
   u32 num_ranks;
   u32 num_groups;
-  u32 round;                       // A call that outgrows the staging area takes several rounds.
+  u32 round;                       // A call that outgrows a staging area takes several rounds.
   u32 signature[kSignatureWords];  // What all members must agree on.
+  u8 listed[kMaxPes];
 };
 
 // Where one (token, k) goes: negative when it is not kept.
@@ -127,24 +140,30 @@ struct Window {
   u64 end;
 };
 
-struct DispatchArgs {
-  Call call;
-  Routing routing;
-  const void* weights;  // Null, or [num_tokens, top_k]. Row scales are staged at offset 0.
-  Window tokens;
-  Window bytes;  // The part of each row. Only rows that are copied unchanged are ever cut.
-  u64 num_payloads;
-  Payload payloads[kMaxPayloads];
+// What a token asks of a rank for one of its slots.
+struct Order {
+  u32 row;
+  u32 k;
+  u64 weight;  // The bits of a float or a double.
 };
 
-// For combine and for the weight gradient, whose tokens fetch rows from the experts.
-struct FetchArgs {
+// For every verb that moves rows. A round is cut into tiles, each a strip of some tokens' rows.
+struct RowsArgs {
   Call call;
   Routing routing;
-  const void* factors;  // Combine's weights or null; the weight gradient's x.
-  Window rows;
-  Window columns;
-  Payload payload;
+  const void* weights;  // Null, or [num_tokens, top_k].
+  const u8* others;     // The weight gradient's x, or what a dispatch with products multiplies by.
+  u8* products;
+  Window tokens;
+  Window bytes;  // The part of each row.
+  u64 strip_bytes;
+  u64 counts_offset;  // In the staging area: [ranks, tokens] the orders of each token,
+  u64 orders_offset;  // and [ranks, tokens, top_k] those orders.
+  u32 tile_tokens;
+  u32 num_strips;
+  u32 num_tiles;
+  u32 num_payloads;
+  Payload payloads[kMaxPayloads];
 };
 
 struct PositionArgs {

@@ -53,7 +53,7 @@ struct Blockwise {
     const u32 code = codes >> (i * Small::kBits);
     // Only the direct cast writes this code.
     if (Small::kBits == 8 && (code & 0x7f) == 0x7f) return __builtin_nanf("");
-    return restored<F, Small>(code, has_one_scale ? scales[0] : scales[i]);
+    return restored<F, Small>(codes, i, has_one_scale ? scales[0] : scales[i]);
   }
 };
 

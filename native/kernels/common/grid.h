@@ -22,21 +22,32 @@ MOEWAY_DEVICE To bit_cast(From value) {
   return __builtin_bit_cast(To, value);
 }
 
-MOEWAY_DEVICE u32 lane_idx() { return thread_idx() % kLanes; }
+MOEWAY_DEVICE u32 lane_idx() { return afresh(thread_idx()) % kLanes; }
 
-// Calls `body(i)` for every i below `count`, each on one thread of the grid.
+// The blocks that share a piece of work, and which of them this one is.
+struct Crew {
+  u32 block, num_blocks;
+};
+MOEWAY_DEVICE Crew whole_grid() { return {block_idx(), grid_blocks()}; }
+MOEWAY_DEVICE Crew one_block() { return {0, 1}; }
+
+// Calls `body(i)` for every i below `count`, each on one thread of the crew.
+template <class Body>
+MOEWAY_DEVICE void for_each_thread(Crew crew, u64 count, Body body) {
+  const u64 stride = u64(crew.num_blocks) * block_threads();
+  for (u64 i = u64(crew.block) * block_threads() + thread_idx(); i < count; i += stride) body(i);
+}
 template <class Body>
 MOEWAY_DEVICE void for_each_thread(u64 count, Body body) {
-  const u64 stride = u64(grid_blocks()) * block_threads();
-  for (u64 i = u64(block_idx()) * block_threads() + thread_idx(); i < count; i += stride) body(i);
+  for_each_thread(whole_grid(), count, body);
 }
 
-// Calls `body(row, piece)` for every piece of every row, each on one whole wave of the grid.
+// Calls `body(row, piece)` for every piece of every row, each on one whole wave of the crew.
 template <class Body>
-MOEWAY_DEVICE void for_each_wave(u32 num_rows, u32 num_pieces, Body body) {
+MOEWAY_DEVICE void for_each_wave(Crew crew, u32 num_rows, u32 num_pieces, Body body) {
   if (num_pieces == 0) return;
-  const u32 num_waves = grid_blocks() * (block_threads() / kLanes);
-  const u32 wave = block_idx() * (block_threads() / kLanes) + uniform(thread_idx() / kLanes);
+  const u32 num_waves = crew.num_blocks * (block_threads() / kLanes);
+  const u32 wave = crew.block * (block_threads() / kLanes) + uniform(thread_idx() / kLanes);
   const u32 row_stride = num_waves / num_pieces, piece_stride = num_waves % num_pieces;
   u32 piece = wave % num_pieces;
   for (u32 row = wave / num_pieces; row < num_rows; row += row_stride) {
@@ -48,21 +59,51 @@ MOEWAY_DEVICE void for_each_wave(u32 num_rows, u32 num_pieces, Body body) {
     }
   }
 }
+template <class Body>
+MOEWAY_DEVICE void for_each_wave(u32 num_rows, u32 num_pieces, Body body) {
+  for_each_wave(whole_grid(), num_rows, num_pieces, body);
+}
 
-// Publishes the block's accesses. Returns true in the last block of the grid to get here, which
-// leaves the count of `finished` blocks at zero again.
-MOEWAY_DEVICE bool is_last_block(u32* finished) {
-  MOEWAY_SHARED u32 is_last;
-  release_fence();  // Every wave, for its own accesses.
-  block_barrier();
-  if (thread_idx() == 0) {
-    release_fence();
-    is_last = atomic_add(finished, 1u) + 1 == grid_blocks();
-    acquire_fence();
-    if (is_last) atomic_add(finished, -grid_blocks());
+// The block's first wave calls `decide()`, and every thread gets what its first lane gives.
+template <class Decide>
+MOEWAY_DEVICE u32 from_first_wave(Decide decide) {
+  MOEWAY_SHARED u32 decided;
+  if (thread_idx() < kLanes) {
+    const u32 value = decide();
+    if (thread_idx() == 0) decided = value;
   }
   block_barrier();
-  return uniform(is_last);
+  const u32 value = uniform(decided);
+  block_barrier();
+  return value;
+}
+
+// Publishes the block's accesses, and counts one of `total` tasks as done. Returns true in the
+// block that ends the last, which leaves `done` at zero again.
+MOEWAY_DEVICE bool ends_last(u32* done, u32 total) {
+  release_fence();  // Every wave, for its own accesses.
+  block_barrier();
+  return from_first_wave([&] {
+    if (thread_idx() != 0) return false;
+    release_fence();
+    const bool is_last = atomic_add(done, 1u) + 1 == total;
+    acquire_fence();
+    if (is_last) atomic_add(done, -total);
+    return is_last;
+  });
+}
+MOEWAY_DEVICE bool is_last_block(u32* finished) { return ends_last(finished, grid_blocks()); }
+
+// A copy of a kernel's arguments in shared memory, which leaves the scalar registers to its loops.
+template <class Args>
+MOEWAY_DEVICE const Args& keep(const Args& args) {
+  typedef u64 Word __attribute__((may_alias));
+  MOEWAY_SHARED Args kept;
+  for (u32 i = thread_idx(); thread_idx() < kLanes && i < sizeof(Args) / sizeof(Word); i += kLanes) {
+    reinterpret_cast<Word*>(&kept)[i] = reinterpret_cast<const Word*>(&args)[i];
+  }
+  block_barrier();
+  return kept;
 }
 
 // `shuffle` for any value of four or eight bytes.

@@ -1,13 +1,16 @@
 // The floating-point formats: those of the arrays, and the two small ones that travel.
 //
-// The small formats are coded with integer arithmetic, because the conversion instructions mean
-// different formats on gfx942 and gfx950, and gfx90a has none.
+// The small formats are coded with integer arithmetic, which defines their bits. Where the hardware
+// converts e4m3 to the same bits, it does.
 #pragma once
 
 #include "abi.h"
 #include "grid.h"
 
 namespace moeway {
+
+// Numbers move in steps: each lane takes eight neighbours, so a wave takes 512.
+constexpr u32 kPerLane = 8, kStep = kPerLane * kLanes;
 
 // Each format names the `Bits` that are stored and the `Wide` type that sums are kept in.
 // `narrow` rounds to nearest even and stores every NaN as the canonical one.
@@ -51,6 +54,8 @@ template <u32 kWidth, u32 kMantissa, i32 kMinExponent, u32 kLargest, u32 kBlockV
 struct Minifloat {
   static constexpr u32 kBits = kWidth, kBlock = kBlockValues, kDropped = 23 - kMantissa;
   static constexpr float kMax = kLargest;
+  // The codes of a lane's values, the first in the lowest bits.
+  using Codes = Unsigned<kPerLane * kBits / 8>;
 
   MOEWAY_DEVICE static float power_of_two(i32 exponent) {
     return bit_cast<float>(u32(127 + exponent) << 23);
@@ -80,6 +85,36 @@ struct Minifloat {
     const u32 sign = code >> (kBits - 1) << 31, magnitude = code & ((1u << (kBits - 1)) - 1);
     return bit_cast<float>(sign | magnitude << kDropped) * power_of_two(126 + kMinExponent);
   }
+
+  MOEWAY_DEVICE static Codes encode_all(const float (&values)[kPerLane]) {
+    Codes codes = 0;
+#ifdef MOEWAY_CONVERTS_E4M3
+    if constexpr (kBits == 8) {
+      float magnitudes[kPerLane];
+      MOEWAY_UNROLL
+      for (u32 i = 0; i < kPerLane; ++i) {
+        magnitudes[i] = min(__builtin_fabsf(values[i]), kMax);
+        codes |= Codes(bit_cast<u32>(values[i]) >> 31) << (8 * i + 7);
+      }
+      return codes | pack_e4m3(magnitudes) | Codes(pack_e4m3(magnitudes + 4)) << 32;
+    }
+#endif
+    MOEWAY_UNROLL
+    for (u32 i = 0; i < kPerLane; ++i) codes |= Codes(encode(values[i])) << (i * kBits);
+    return codes;
+  }
+
+  // Value `i` of `codes`, times `scale`.
+  MOEWAY_DEVICE static float scaled(Codes codes, u32 i, float scale) {
+#ifdef MOEWAY_CONVERTS_E4M3
+    if constexpr (kBits == 8) {
+      const u32 word = codes >> (i / 4 * 32);
+      const float sign = bit_cast<float>(word << (24 - i % 4 * 8));
+      return __builtin_copysignf(unpack_e4m3(word & 0x7f7f7f7f, i % 4), sign) * (kE4M3Unit * scale);
+    }
+#endif
+    return decode(codes >> (i * kBits)) * scale;
+  }
 };
 
 using E4M3 = Minifloat<8, 3, -6, 448, 128>;
@@ -90,8 +125,8 @@ MOEWAY_DEVICE u32 magnitude_bits(float x) { return bit_cast<u32>(x) & 0x7fffffff
 
 // The value that the receiver of a code would have read from an array of its own format.
 template <class F, class Small>
-MOEWAY_DEVICE typename F::Wide restored(u32 code, float scale) {
-  const float x = Small::decode(code) * scale;
+MOEWAY_DEVICE typename F::Wide restored(typename Small::Codes codes, u32 i, float scale) {
+  const float x = Small::scaled(codes, i, scale);
   const float finite = x > __FLT_MAX__ ? __FLT_MAX__ : x < -__FLT_MAX__ ? -__FLT_MAX__ : x;
   return F::widen(F::narrow(finite));
 }

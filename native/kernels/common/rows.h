@@ -25,6 +25,10 @@ class Piece {
       if (at(i) + 16 <= size_) vectors_[i] = load_streaming<Bytes16>(row + begin_ + at(i));
     }
     if (tail_at() < size_) tail_ = load_streaming<u8>(row + begin_ + tail_at());
+    // The loads end here. Otherwise each store would wait for them, and so for the store before it.
+    MOEWAY_UNROLL
+    for (u32 i = 0; i < kVectors; ++i) vectors_[i] = per_lane(vectors_[i]);
+    tail_ = per_lane<u32>(tail_);
   }
 
   MOEWAY_DEVICE void store(u8* row) const {
@@ -36,9 +40,10 @@ class Piece {
   }
 
  private:
-  MOEWAY_DEVICE static u32 at(u32 vector) { return (vector * kLanes + lane_idx()) * 16; }
-  MOEWAY_DEVICE u32 tail_at() const { return size_ / 16 * 16 + lane_idx(); }
+  MOEWAY_DEVICE u32 at(u32 vector) const { return (vector * kLanes + lane_) * 16; }
+  MOEWAY_DEVICE u32 tail_at() const { return size_ / 16 * 16 + lane_; }
 
+  u32 lane_ = lane_idx();
   u64 begin_;
   u32 size_;
   Bytes16 vectors_[kVectors];
@@ -48,8 +53,8 @@ class Piece {
 // A row of all-ones bytes is NaN in every format that sums are kept or stored in.
 constexpr u8 kNanByte = 0xff;
 
-// Numbers move in steps: each lane takes eight neighbours, so a wave takes 512.
-constexpr u32 kPerLane = 8, kStep = kPerLane * kLanes;
+template <class F>
+constexpr u64 kStepBytes = kStep * sizeof(typename F::Bits);
 
 // This lane's share of one step of a row of `width` values.
 struct Share {
@@ -92,6 +97,16 @@ struct Plain {
   MOEWAY_DEVICE typename F::Wide get(u32 i) const { return F::widen(values[i]); }
   MOEWAY_DEVICE void set(u32 i, typename F::Wide x) { values[i] = F::narrow(x); }
 
+  MOEWAY_DEVICE static Plain of(const typename F::Wide (&numbers)[kPerLane]) {
+    Plain plain;
+    MOEWAY_UNROLL
+    for (u32 i = 0; i < kPerLane; ++i) plain.set(i, numbers[i]);
+    return plain;
+  }
+
+  // Nothing is to be done for a share that travels unchanged.
+  MOEWAY_DEVICE void encode(const Plain& plain) { values = plain.values; }
+
   MOEWAY_DEVICE void load(const u8* row, const Share& share) {
     const u8* first = row + share.begin * sizeof(Bits);
     if (share.count == kPerLane) {
@@ -126,7 +141,7 @@ struct Plain {
 template <class F, class Small>
 struct Quantised {
   using Format = F;
-  using Codes = Unsigned<kPerLane * Small::kBits / 8>;
+  using Codes = typename Small::Codes;
   static constexpr bool kQuantised = true;
 
   Codes codes = 0;
@@ -144,14 +159,14 @@ struct Quantised {
       largest = max(largest, shuffle(largest, lane_idx() ^ distance));
     }
     scale = Small::scale_for(largest);
+    float values[kPerLane];
     MOEWAY_UNROLL
-    for (u32 i = 0; i < kPerLane; ++i) {
-      codes |= Codes(Small::encode(float(plain.get(i)) / scale)) << (i * Small::kBits);
-    }
+    for (u32 i = 0; i < kPerLane; ++i) values[i] = float(plain.get(i)) / scale;
+    codes = Small::encode_all(values);
   }
 
   MOEWAY_DEVICE typename F::Wide get(u32 i) const {
-    return restored<F, Small>(codes >> (i * Small::kBits), scale);
+    return restored<F, Small>(codes, i, scale);
   }
 
   MOEWAY_DEVICE void load(const u8* row, const Share& share) {
@@ -185,13 +200,9 @@ MOEWAY_DEVICE void with_staged_share(const Payload& payload, Body body) {
   });
 }
 
-MOEWAY_DEVICE u32 value_bytes(Real real) {
-  return real == Real::F64 ? 8 : real == Real::F32 ? 4 : 2;
-}
-
 // Fills the result of a call that failed. A dtype that is only copied brings a byte of its own.
-MOEWAY_DEVICE void poison(u8* output, u64 num_bytes, u8 byte = kNanByte) {
-  for_each_wave(1, Piece::count(num_bytes),
+MOEWAY_DEVICE void poison(Crew crew, u8* output, u64 num_bytes, u8 byte = kNanByte) {
+  for_each_wave(crew, 1, Piece::count(num_bytes),
                 [&](u32, u32 piece) { Piece(num_bytes, piece, byte).store(output); });
 }
 

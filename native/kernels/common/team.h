@@ -1,14 +1,17 @@
 // The protocol between the PEs of a call.
 //
-// The members meet twice, at `kOpen` and at `kClose`: each leaves a note with every other and waits
-// for theirs. A PE's staging area is open to its peers between those two meetings alone, so a fast
-// rank never overwrites a slow one. Notes carry the call's signature and any fault, so all members
-// reach the same verdict.
+// The members *meet*: each leaves a note with every other and waits for theirs. Notes carry the
+// call's signature and any fault, so all members reach the same verdict. Rows that are pushed after
+// the note are followed by a *signal* for each tile.
+//
+// Calls between all PEs of the world take two staging areas in turn, and meet once. A PE that has
+// every note of one call knows that all have ended the call before it, so it may write to that
+// call's area in the next without asking. A call between fewer cannot know what the others did in
+// between. It has a third area, which a PE's peers touch only between its first note and the end of
+// its call, and that costs a second meeting.
 //
 // The members are the whole mesh, so that a fault in one expert group is raised in every one. Calls
-// are counted for each pair of PEs, which lets meshes overlap in any way. A block waits only for
-// notes, and the first or the last block of a grid posts those, so no grid has to be resident all
-// at once.
+// are counted for each pair of PEs, which lets meshes overlap in any way.
 #pragma once
 
 #include "abi.h"
@@ -19,19 +22,20 @@ namespace moeway {
 // One block's view of a call. Every thread of the block calls each method that has a barrier.
 class Team {
  public:
-  MOEWAY_DEVICE explicit Team(const Call& call)
-      : rank_(min(uniform(claimed_rank(call)), call.num_ranks - 1)), num_ranks_(call.num_ranks) {
-    if (thread_idx() < kLanes) read_members(call);
+  // `call` is in shared memory; see `keep`.
+  MOEWAY_DEVICE explicit Team(const Call& call) : call_(call) {
+    if (thread_idx() < kLanes) read_members();
     block_barrier();
   }
 
-  MOEWAY_DEVICE u32 rank() const { return rank_; }
-  MOEWAY_DEVICE u32 num_ranks() const { return num_ranks_; }
+  MOEWAY_DEVICE u32 rank() const { return shared().rank; }
+  MOEWAY_DEVICE u32 num_ranks() const { return call_.num_ranks; }
+  MOEWAY_DEVICE bool is_whole_world() const { return uniform(size() == call_.num_pes); }
 
   // Whether a fault keeps this PE away from the meetings, and from the staging areas.
   MOEWAY_DEVICE bool absent() const { return uniform(shared().absence) != kPresent; }
 
-  // The staging area of a rank of this PE's group.
+  // The room for rows and tables in the staging area of a rank of this PE's group.
   MOEWAY_DEVICE u8* staging(u32 rank) const { return shared().stagings[rank]; }
 
   // Any thread reports a bad operand with a nonzero code. The last block reads the largest.
@@ -39,7 +43,7 @@ class Team {
   MOEWAY_DEVICE u64 reported() const { return atomic_load(&state().found); }
 
   MOEWAY_DEVICE Fault own_fault(FaultKind kind, u64 value, u64 expected, u64 location) const {
-    Fault fault = member_fault(kind, shared().group * num_ranks_ + rank_);
+    Fault fault = member_fault(kind, shared().first + rank());
     fault.value = value;
     fault.expected = expected;
     fault.location = location;
@@ -51,38 +55,39 @@ class Team {
     if (absent()) return;
     if (state().fault.kind != FaultKind::None) fault = state().fault;
     if (const u32 missing = atomic_load(&state().missing)) fault = missing_fault(missing);
-    // A note with no fault has an id too, which `verdict` gives to a mismatch.
-    if (fault.id == 0) fault.id = call().serial * kMaxPes + call().pe;
-    for (u32 i = thread_idx(); i < shared().size; i += block_threads()) {
-      Note& note = shared().members[i].mailbox->notes[meeting][call().pe];
+    // A note with no fault has an id too, for a fault that is found later.
+    if (fault.id == 0) fault.id = (state().num_rounds + 1) * kMaxPes + call_.pe;
+    for (u32 i = thread_idx(); i < size(); i += block_threads()) {
+      const Member member = shared().members[i];
+      Note& note = member.mailbox->notes[member.call % 2][meeting][call_.pe];
       MOEWAY_UNROLL
       for (u32 word = 0; word < kSignatureWords; ++word) {
-        note.signature[word] = call().signature[word];
+        note.signature[word] = call_.signature[word];
       }
       note.remark = remark;
       note.fault = fault;
       release_fence();
-      store_flag(&note.call, shared().members[i].call);
+      store_flag(&note.call, member.call);
     }
+  }
+
+  // Whether `await` would not have to wait.
+  MOEWAY_DEVICE bool has_met(Meeting meeting) const {
+    return from_first_wave(
+        [&] { return all(size(), [&](u32 member) { return has_note(meeting, member); }); });
   }
 
   // Waits for every member's note. Returns whether they all came, agree, and carry no fault.
   MOEWAY_DEVICE bool await(Meeting meeting) const {
     if (absent()) return false;
-    for (u32 i = thread_idx(); i < shared().size; i += block_threads()) {
-      const auto came = [&] {
-        return load_flag(&note(meeting, i).call) >= shared().members[i].call;
-      };
-      const auto over = [&] { return came() || atomic_load(&state().missing) != 0; };
-      const FaultKind reason =
-          wait_for(call().status, call().timeout_ticks, shared().members[i].pe, over);
-      if (reason != FaultKind::None) give_up(reason, i);
-      if (atomic_load(&state().missing) != 0) object(kMissing, i);
+    if (thread_idx() == 0) shared().meeting = meeting;
+    for (u32 i = thread_idx(); i < size(); i += block_threads()) {
+      if (!wait(i, [&] { return has_note(meeting, i); })) object(kMissing, i);
       acquire_fence();
     }
     if (objection() >> kMemberBits == kMissing) return false;
 
-    for (u32 i = thread_idx(); i < shared().size; i += block_threads()) {
+    for (u32 i = thread_idx(); i < size(); i += block_threads()) {
       const FaultKind kind = note(meeting, i).fault.kind;
       if (kind != FaultKind::None) object(is_final(kind) ? kBroken : kFaulty, i);
       if (first_difference(meeting, i) < kSignatureWords) object(kDiffers, i);
@@ -93,34 +98,75 @@ class Team {
   // The largest of each word of the remarks at a meeting that has been awaited. A wave calls it.
   MOEWAY_DEVICE Remark largest_remark(Meeting meeting) const {
     Remark largest = {};
-    for (u32 i = lane_idx(); i < shared().size; i += kLanes) {
+    for (u32 i = lane_idx(); i < size(); i += kLanes) {
       const Remark remark = note(meeting, i).remark;
       largest = {largest.is_flagged | remark.is_flagged, max(largest.demand, remark.demand)};
     }
     return {ballot(largest.is_flagged) != 0, wave_max(largest.demand)};
   }
 
+  // Tells every rank of the group that what this block has staged for a tile has landed.
+  MOEWAY_DEVICE void signal(u32 tile) const {
+    release_uncached();  // Every wave, for its own rows.
+    block_barrier();
+    for (u32 to = thread_idx(); to < num_ranks(); to += block_threads()) {
+      store_flag(signal_at(to, rank(), tile), stamp(to, call_.pe));
+    }
+  }
+
+  // Whether every rank of the group has signalled a tile. If it `waits`, false is a fault.
+  MOEWAY_DEVICE bool has_heard(u32 tile, bool waits) const {
+    return from_first_wave([&] {
+      const bool heard = all(num_ranks(), [&](u32 from) {
+        const u32 member = shared().first + from;
+        const u64 expected = stamp(from, shared().members[member].pe);
+        const auto came = [&] { return load_flag(signal_at(rank(), from, tile)) == expected; };
+        return waits ? wait(member, came) : came();
+      });
+      if (heard) acquire_fence();
+      return heard;
+    });
+  }
+
+  // The next task of a duty that no block has taken. They are numbered from zero.
+  MOEWAY_DEVICE u32 claim(Duty duty) const {
+    return from_first_wave(
+        [&] { return thread_idx() == 0 ? take_number(&state().claimed[duty]) : 0; });
+  }
+
+  MOEWAY_DEVICE bool prepared_last(u32 num_tasks) const {
+    return ends_last(&state().prepared, num_tasks);
+  }
   MOEWAY_DEVICE bool is_last_block() const { return moeway::is_last_block(&state().finished); }
 
-  // Ends the round and tells the host. The last block calls it, after it has awaited `kClose`.
-  MOEWAY_DEVICE void conclude() const {
+  // Whether the round has failed. The last block asks, after it has awaited the last meeting.
+  MOEWAY_DEVICE bool has_failed() const {
+    return absent() || uniform(shared().objection | atomic_load(&state().missing)) != 0;
+  }
+
+  // Ends the round and tells the host. The last block calls it, with any fault that every member
+  // has found by itself after the meeting.
+  MOEWAY_DEVICE void conclude(Fault found = {}) const {
     if (!absent()) {
-      for (u32 i = thread_idx(); i < shared().size; i += block_threads()) {
+      for (u32 i = thread_idx(); i < size(); i += block_threads()) {
         state().calls[shared().members[i].pe] = shared().members[i].call;
       }
     }
     release_fence();
     block_barrier();
     if (thread_idx() != 0) return;
-    state().found = 0;
-    const Fault fault = verdict();
+    const Fault fault = verdict(found);
+    state().num_whole_calls += !absent() && size() == call_.num_pes;
+    state().found = state().claimed[kPreparing] = state().claimed[kSending] = state().running = 0;
+    Status& status = *call_.status;
     if (fault.kind != FaultKind::None) {
       state().fault = fault;
-      call().status->fault = fault;
+      publish(fault, status.fault);
     }
     release_fence();
-    if (is_final(fault.kind)) store_flag(&call().status->broken, 1u);
-    store_flag(&call().status->completed, call().serial);
+    if (is_final(fault.kind)) store_flag(&status.broken, 1u);
+    store_flag(&status.num_ended, ++state().num_rounds);
+    if (call_.serial != 0) store_flag(&status.completed, call_.serial);
   }
 
  private:
@@ -135,50 +181,68 @@ class Team {
     u32 pe;
   };
 
-  // What only the meetings need is kept here, which leaves the scalar registers to the copies.
+  // The block keeps this in shared memory, which leaves the scalar registers to the copies.
   struct Shared {
     Member members[kMaxPes];
     u8* stagings[kMaxPes];
-    Call call;
     const Mailbox* inbox;
-    u32 group, size, absence, objection;
+    u32 rank, first;  // `first` is the member that is rank 0 of this PE's group.
+    u32 absence, objection;
+    Meeting meeting;  // The last that was awaited.
+  };
+
+  // It is across the bus, so it is read only once a wait has become long.
+  struct Timeout {
+    const Status* status;
+    MOEWAY_DEVICE explicit operator u64() const { return load_flag(&status->timeout_ticks); }
   };
 
   MOEWAY_DEVICE static Shared& shared() {
     MOEWAY_SHARED Shared memory;
     return memory;
   }
-  MOEWAY_DEVICE static const Call& call() { return shared().call; }
-  MOEWAY_DEVICE static State& state() { return *call().state; }
+  MOEWAY_DEVICE State& state() const { return *call_.state; }
+  MOEWAY_DEVICE u32 size() const { return call_.num_groups * call_.num_ranks; }
 
-  MOEWAY_DEVICE static u32 claimed_rank(const Call& call) {
-    return call.place ? call.place[0] : call.pe;
+  // Whether `holds(i)` for every i below `count`. A wave calls it.
+  template <class Holds>
+  MOEWAY_DEVICE static bool all(u32 count, Holds holds) {
+    bool so_far = true;
+    for (u32 i = lane_idx(); i < count; i += kLanes) so_far &= holds(i);
+    return ballot(!so_far) == 0;
   }
 
   // One wave looks up the members. The table and the place come from the program, so each entry
   // must be a PE of the world, and this PE must be at its place and nowhere else.
-  MOEWAY_DEVICE static void read_members(const Call& call) {
-    const u32 rank = claimed_rank(call), group = call.place ? call.place[1] : 0;
-    const u32 size = call.num_groups * call.num_ranks, first = group * call.num_ranks;
-    u8* const own_heap = call.state->heaps[call.pe];
-    bool is_bad = rank >= call.num_ranks || group >= call.num_groups;
-    for (u32 i = thread_idx(); i < size; i += kLanes) {
-      const u32 entry = call.members ? call.members[i] : i, pe = min(entry, kMaxPes - 1);
-      u8* heap = call.state->heaps[pe];
-      is_bad |= pe != entry || !heap || (pe == call.pe) != (i == first + rank);
-      shared().members[i] = {reinterpret_cast<Mailbox*>(heap), call.state->calls[pe] + 1, pe};
-      if (i - first < call.num_ranks) shared().stagings[i - first] = heap + call.staging;
-    }
-    const bool any_is_bad = ballot(is_bad) != 0;
+  MOEWAY_DEVICE void read_members() const {
+    u32 own = 0;
+    for (u32 i = 0; !call_.place && i < size(); ++i) own = call_.listed[i] == call_.pe ? i : own;
+    const u32 rank = call_.place ? call_.place[0] : own % num_ranks();
+    const u32 group = call_.place ? call_.place[1] : own / num_ranks(), first = group * num_ranks();
+    const u32 area = size() == call_.num_pes ? state().num_whole_calls % 2 : 2;
+    const u64 staging = call_.staging + area * call_.area_bytes + call_.signal_bytes;
+    const bool is_good = all(size(), [&](u32 i) {
+      const u32 entry = call_.members ? call_.members[i] : call_.listed[i];
+      const u32 pe = min(entry, kMaxPes - 1);
+      u8* heap = state().heaps[pe];
+      shared().members[i] = {reinterpret_cast<Mailbox*>(heap), state().calls[pe] + 1, pe};
+      if (i - first < num_ranks()) shared().stagings[i - first] = heap + staging;
+      return pe == entry && heap && (pe == call_.pe) == (i == first + rank);
+    });
     if (thread_idx() != 0) return;
-    const FaultKind earlier = call.state->fault.kind;
-    const bool stays_away = is_final(earlier) || (earlier != FaultKind::None && call.round);
-    shared().absence = stays_away ? kEarlierFault : any_is_bad ? kBadMembers : kPresent;
-    shared().call = call;
-    shared().inbox = reinterpret_cast<Mailbox*>(own_heap);
-    shared().group = group;
-    shared().size = size;
+
+    const FaultKind earlier = state().fault.kind;
+    const bool stays_away = is_final(earlier) || (earlier != FaultKind::None && call_.round);
+    const bool is_placed = is_good && rank < num_ranks() && group < call_.num_groups;
+    shared().absence = stays_away ? kEarlierFault : is_placed ? kPresent : kBadMembers;
+    shared().inbox = reinterpret_cast<Mailbox*>(state().heaps[call_.pe]);
+    shared().rank = min(rank, num_ranks() - 1);
+    shared().first = first;
     shared().objection = 0;
+    if (block_idx() == 0) store_flag(&call_.status->num_begun, state().num_rounds + 1);
+    // A stream runs one round at a time, but a graph of XLA's may be set to run several.
+    const u32 running = atomic_swap(&state().running, call_.mark);
+    if (running != 0 && running != call_.mark) give_up(FaultKind::Overlapped, first + rank);
   }
 
   MOEWAY_DEVICE static u32 ranked(u32 gravity, u32 member) {
@@ -193,6 +257,16 @@ class Team {
     shared_max(&shared().objection, ranked(gravity, member));
   }
 
+  // Waits for something of a member's. Once any wait of the grid has failed, all do.
+  template <class Came>
+  MOEWAY_DEVICE bool wait(u32 member, Came came) const {
+    const auto over = [&] { return came() || atomic_load(&state().missing) != 0; };
+    const FaultKind reason =
+        wait_for(call_.status, Timeout{call_.status}, shared().members[member].pe, over);
+    if (reason != FaultKind::None) give_up(reason, member);
+    return atomic_load(&state().missing) == 0;
+  }
+
   // The block's gravest objection so far, the same in every thread.
   MOEWAY_DEVICE static u32 objection() {
     block_barrier();
@@ -202,7 +276,20 @@ class Team {
   }
 
   MOEWAY_DEVICE const Note& note(Meeting meeting, u32 member) const {
-    return shared().inbox->notes[meeting][shared().members[member].pe];
+    return shared().inbox->notes[shared().members[member].call % 2][meeting]
+                                [shared().members[member].pe];
+  }
+  MOEWAY_DEVICE bool has_note(Meeting meeting, u32 member) const {
+    return load_flag(&note(meeting, member).call) == shared().members[member].call;
+  }
+
+  MOEWAY_DEVICE u64* signal_at(u32 to, u32 from, u32 tile) const {
+    return reinterpret_cast<u64*>(staging(to) - call_.signal_bytes) + tile * num_ranks() + from;
+  }
+  // What PE `sender` signals with in this call between this PE and `rank`. No signal that an
+  // earlier call has left is the same, so none has to be cleared.
+  MOEWAY_DEVICE u64 stamp(u32 rank, u32 sender) const {
+    return shared().members[shared().first + rank].call * kMaxPes + sender;
   }
 
   // The first word in which a member's signature is not the first member's.
@@ -219,10 +306,10 @@ class Team {
   MOEWAY_DEVICE Fault member_fault(FaultKind kind, u32 member) const {
     Fault fault = {};
     fault.kind = kind;
-    fault.verb = call().signature[0];
-    fault.rank = member % call().num_ranks;
-    fault.group = member / call().num_ranks;
-    fault.num_groups = call().num_groups;
+    fault.verb = call_.signature[0];
+    fault.rank = member % num_ranks();
+    fault.group = member / num_ranks();
+    fault.num_groups = call_.num_groups;
     return fault;
   }
 
@@ -230,24 +317,39 @@ class Team {
     return member_fault(FaultKind(missing >> kMemberBits), member_of(missing));
   }
 
-  MOEWAY_DEVICE Fault verdict() const {
+  MOEWAY_DEVICE Fault verdict(Fault found) const {
     if (shared().absence == kEarlierFault) return {};
-    if (shared().absence == kBadMembers) return own_fault(FaultKind::BadMembers, call().pe, 0, 0);
+    if (shared().absence == kBadMembers) return own_fault(FaultKind::BadMembers, call_.pe, 0, 0);
     if (const u32 missing = atomic_load(&state().missing)) return missing_fault(missing);
-    if (shared().objection == 0) return {};
-    const u32 member = member_of(shared().objection);
-    if (shared().objection >> kMemberBits != kDiffers) return note(kClose, member).fault;
-    Fault fault = member_fault(FaultKind::Mismatch, member);
-    fault.verb = note(kClose, 0).signature[0];
-    fault.id = note(kClose, 0).fault.id;
-    const u32 word = first_difference(kClose, member);
-    fault.location = word;
-    fault.value = note(kClose, member).signature[word];
-    fault.expected = note(kClose, 0).signature[word];
-    return fault;
+    const Meeting meeting = shared().meeting;
+    const u32 member = member_of(shared().objection), gravity = shared().objection >> kMemberBits;
+    if (gravity > kDiffers) return note(meeting, member).fault;
+    if (gravity == kDiffers) {
+      const u32 word = first_difference(meeting, member);
+      found = member_fault(FaultKind::Mismatch, member);
+      found.verb = note(meeting, 0).signature[0];
+      found.location = word;
+      found.value = note(meeting, member).signature[word];
+      found.expected = note(meeting, 0).signature[word];
+    }
+    if (found.kind != FaultKind::None) found.id = note(meeting, 0).fault.id;
+    return found;
   }
 
-  u32 rank_, num_ranks_;
+  // The host may look at any moment, so the word that holds the kind comes last.
+  MOEWAY_DEVICE static void publish(Fault fault, Fault& to) {
+    struct Words {
+      u64 at[sizeof(Fault) / 8];
+    };
+    const Words words = bit_cast<Words>(fault);
+    u64* const flags = reinterpret_cast<u64*>(&to);
+    MOEWAY_UNROLL
+    for (u32 i = 1; i < sizeof(Fault) / 8; ++i) store_flag(flags + i, words.at[i]);
+    release_fence();
+    store_flag(flags, words.at[0]);
+  }
+
+  const Call& call_;
 };
 
 }  // namespace moeway

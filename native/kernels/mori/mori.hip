@@ -1,16 +1,19 @@
-// What only the drop-in needs: the offer of quantised rows, and the source positions.
+// What only the drop-in needs: the combine of rows that are quantised in its way, and the source positions.
 
-#include "../common/blockwise.h"
-#include "../verbs/offer.h"
+#include "../verbs/combine.h"
 
 namespace moeway::mori {
 
 // A block can span a wave's steps, so one wave takes a whole row, and reads it twice.
 template <class F, class Small>
-MOEWAY_DEVICE void offer_row(const FetchArgs& args, const u8* row, u8* staged, u32* scales) {
+MOEWAY_DEVICE void send_row(const Round& round, const u8* window, u8* staged, u32* scales) {
   using Staged = Blockwise<F, Small>;
-  const bool is_cast = args.payload.wire == Wire::Cast8;
-  const u32 width = row_width(args), lane = lane_idx();
+  using Verb = combine::Combine<Blockwise, Small, false>;
+  const Payload& payload = Verb::payload(round);
+  const u8* row = window - round.args.bytes.begin;
+  const u32 window_width = round.window_bytes(payload) / sizeof(typename F::Bits);
+  const bool is_cast = payload.wire == Wire::Cast8;
+  const u32 width = payload.row_bytes / sizeof(typename F::Bits), lane = lane_idx();
 
   // The largest magnitude of each block, as its bits.
   scales[lane] = 0;
@@ -35,37 +38,41 @@ MOEWAY_DEVICE void offer_row(const FetchArgs& args, const u8* row, u8* staged, u
   if (Small::kBits == 8 && scale < 1) scale = 1;
   scales[lane] = bit_cast<u32>(scale);
   if (lane < kRowBlocks)
-    store_streaming(staged + Staged::scale_at(window_width(args), lane), scale);
+    store_streaming(staged + Staged::scale_at(window_width, lane), scale);
   wave_barrier();
 
-  for (u32 step = 0; step < Share::num_steps(window_width(args)); ++step) {
-    const Share share = window_share(args, step);
+  for (u32 step = 0; step < Share::num_steps(window_width); ++step) {
+    const Share share = Verb::template share_of<F>(round, step);
     Plain<F> plain;
-    plain.load(row + args.columns.begin * sizeof(typename F::Bits), share);
-    typename Staged::Codes codes = 0;
+    plain.load(window, share);
+    typename Staged::Codes not_numbers = 0;
+    float values[kPerLane];
     for_each_block(share, [&](u32 i, u32 block) {
       const float x = plain.get(i);
-      const u32 code = Small::encode(x / bit_cast<float>(scales[block]));
-      codes |= decltype(codes)(is_cast && x != x ? 0x7f : code) << (i * Small::kBits);
+      const bool stays_nan = Small::kBits == 8 && is_cast && x != x;
+      values[i] = stays_nan ? 0 : x / bit_cast<float>(scales[block]);
+      not_numbers |= decltype(not_numbers)(stays_nan ? 0x7f : 0) << (i * Small::kBits);
     });
+    const auto codes = Small::encode_all(values) | not_numbers;
     if (share.count != 0) store_streaming(staged + Staged::codes_at(share), codes);
   }
   wave_barrier();
 }
 
-MOEWAY_KERNEL(moeway_offer_blockwise, FetchArgs) {
-  MOEWAY_SHARED u32 scales[kMaxBlockThreads / kLanes][kLanes];
-  u32* own = scales[thread_idx() / kLanes];
-  offer_rows(args, [&](const Team& team) {
-    with_format(args.payload.real, [&]<class F>(F) {
-      for_each_offer(args, team, 1, [&](const u8* from, u8* to, u32) {
-        const u8* row = from - args.columns.begin * sizeof(typename F::Bits);
-        args.payload.wire == Wire::Blocks4 ? offer_row<F, E2M1>(args, row, to, own)
-                                           : offer_row<F, E4M3>(args, row, to, own);
+template <class Small>
+struct Combine : combine::Combine<Blockwise, Small, false> {
+  MOEWAY_DEVICE static void send(const Round& round, const Tile& tile) {
+    MOEWAY_SHARED u32 scales[kMaxBlockThreads / kLanes][kLanes];
+    with_format(Replies::payload(round).real, [&]<class F>(F) {
+      Replies::for_each_reply(round, tile, Tile::kWholeRow, [&](const u8* from, u8* to, u32) {
+        send_row<F, Small>(round, from, to, scales[thread_idx() / kLanes]);
       });
     });
-  });
-}
+  }
+};
+
+MOEWAY_KERNEL(moeway_combine_blocks8, RowsArgs) { run_tiles<Combine<E4M3>>(args); }
+MOEWAY_KERNEL(moeway_combine_blocks4, RowsArgs) { run_tiles<Combine<E2M1>>(args); }
 
 // mori counts `num_ranks * max_tokens` positions for each rank.
 MOEWAY_KERNEL(moeway_positions, PositionArgs) {

@@ -127,7 +127,7 @@ MOEWAY_KERNEL(moeway_shmem, ShmemArgs) {
   if (!is_skipped && refusal.cause == Refusal::kNone) {
     request.copy();
   } else if (args.operation == Operation::Get || args.operation == Operation::Atomic) {
-    poison(args.data, args.num_bytes, args.poison);
+    poison(whole_grid(), args.data, args.num_bytes, args.poison);
   }
   if (!is_last_block(&state.finished) || thread_idx() != 0) return;
 

@@ -6,11 +6,9 @@
 namespace moeway::roll_call {
 
 MOEWAY_KERNEL(moeway_roll_call, Call) {
-  const Team team(args);
-  team.post(kOpen, {});
-  team.await(kOpen);
-  team.post(kClose, {});
-  team.await(kClose);
+  const Team team(keep(args));
+  team.post(kFirst, {});
+  team.await(kFirst);
   team.conclude();
 }
 

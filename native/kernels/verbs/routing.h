@@ -18,19 +18,20 @@ MOEWAY_DEVICE bool is_first_of_its_row(const Slot* token_slots, u32 k) {
   return first;
 }
 
-// The token that a row belongs to.
-struct Origin {
-  bool is_token;  // False for padding.
-  u32 rank;
-  u32 token;
-};
+// Whether no earlier slot of the token is on the rank of slot `k`.
+MOEWAY_DEVICE bool is_first_of_its_rank(const Slot* token_slots, u32 k) {
+  bool first = true;
+  for (u32 earlier = 0; earlier < k; ++earlier) {
+    first &= token_slots[earlier].rank != token_slots[k].rank;
+  }
+  return first;
+}
 
-MOEWAY_DEVICE Origin origin_of(const Team& team, const Routing& routing, u32 row) {
-  const i32 source = routing.source[row];
-  if (source < 0 || routing.max_tokens == 0) return {};
-  const u32 rank = u32(source) / routing.max_tokens, token = u32(source) % routing.max_tokens;
-  return {rank < team.num_ranks() && (rank != team.rank() || token < routing.num_tokens), rank,
-          token};
+// Whether an entry of `source` that is not padding names a token.
+MOEWAY_DEVICE bool is_token(const Team& team, const Routing& routing, u32 source) {
+  if (routing.max_tokens == 0) return false;
+  const u32 rank = source / routing.max_tokens, token = source % routing.max_tokens;
+  return rank < team.num_ranks() && (rank != team.rank() || token < routing.num_tokens);
 }
 
 // The rank of a slot that another rank has made. Its row is then the complement of that rank.
@@ -42,19 +43,20 @@ constexpr u64 kForged = 1ull << 32, kForeign = 2ull << 32;
 
 // Reports any index that `route` cannot have written, and any row in use past the `num_rows` that
 // the caller has. The copies pass over both.
-MOEWAY_DEVICE void check_routing(const Team& team, const Routing& routing, u32 num_rows) {
-  for_each_thread(u64(routing.num_tokens) * routing.top_k, [&](u64 i) {
+MOEWAY_DEVICE void check_routing(Crew crew, const Team& team, const Routing& routing, u32 num_rows) {
+  for_each_thread(crew, u64(routing.num_tokens) * routing.top_k, [&](u64 i) {
     const Slot slot = routing.slots[i];
     if (slot.rank >= 0 && !is_kept(team, routing, slot)) team.report(kForged);
     if (i == 0 && slot.rank == kForeignRank) team.report(kForeign | u32(~slot.row));
   });
-  for_each_thread(routing.capacity, [&](u64 row) {
-    if (routing.source[row] >= 0 && !origin_of(team, routing, row).is_token) team.report(kForged);
-    if (routing.source[row] >= 0 && row >= num_rows) team.report(row + 1);
+  for_each_thread(crew, routing.capacity, [&](u64 row) {
+    const i32 source = routing.source[row];
+    if (source >= 0 && !is_token(team, routing, source)) team.report(kForged);
+    if (source >= 0 && row >= num_rows) team.report(row + 1);
   });
 }
 
-// What `check_routing` found, for the last block to post.
+// What `check_routing` found, for the block that ends it to post.
 MOEWAY_DEVICE Fault routing_fault(const Team& team) {
   const u64 found = team.reported();
   const FaultKind kind = found >= kForeign  ? FaultKind::ForeignRouting

@@ -76,11 +76,17 @@ def _position(axis_names: Sequence[str]) -> jax.Array:
     return jax.lax.axis_index(tuple(axis_names)) if axis_names else jnp.int32(0)
 
 
+def has_whole_bytes(x: jax.Array) -> bool:
+    """Whether no two rows of an array share a byte."""
+    bits = jax.dtypes.itemsize_bits(x.dtype)
+    return bits >= 8 or x.dtype == bool or (bits == 4 and math.prod(x.shape[1:]) % 2 == 0)
+
+
 def _unpack(x: jax.Array) -> jax.Array:
     """Gives each element a byte of its own, if rows would otherwise share bytes."""
-    bits = jax.dtypes.itemsize_bits(x.dtype)
-    if bits >= 8 or x.dtype == bool or (bits == 4 and math.prod(x.shape[1:]) % 2 == 0):
+    if has_whole_bytes(x):
         return x
+    bits = jax.dtypes.itemsize_bits(x.dtype)
     return jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{bits}")).astype(jnp.uint8)
 
 

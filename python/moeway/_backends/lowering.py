@@ -33,6 +33,8 @@ class Implementation(Protocol):
     ) -> Sequence[jax.Array]: ...
 
 
+_VERBS: dict[Primitive, Verb] = {}
+
 #: Ends a call: it takes what was in flight, and gives the primitive's results.
 Finish = Callable[[list[jax.Array]], Sequence[jax.Array]]
 #: Begins a call, from its operands and the types of its results. Nothing but the `Finish` that it
@@ -46,7 +48,12 @@ def in_two_phases(
     platform: str | None, primitive: Primitive, config: Config, module: Any
 ) -> Begin | None:
     """The traceable way to begin a primitive and finish it later, if its back end has one."""
-    return None
+    whole = choose(platform, config, module)
+    if not isinstance(whole, functools.partial) or whole.func is not gpu.exchange:
+        return None
+    verb = _VERBS[primitive]
+    begin = functools.partial(gpu.begin, verb, config, **whole.keywords)
+    return jax.named_scope(f"moeway.{verb}")(begin)
 
 
 def _native_or_reason(platform: str | None, config: Config, module: Any) -> Implementation | str:
@@ -67,13 +74,14 @@ def _native_or_reason(platform: str | None, config: Config, module: Any) -> Impl
 def _on_gpus(platform: str, config: Config, module: Any) -> Implementation | str:
     """The same for GPUs that are connected. On the CPU they are the emulator's."""
     topology = gpu_topology.of_lowering(module, config)
+    name = "rocm" if platform == "rocm" else "emulated"
     if topology is None:
-        return gpu.exchange if platform == "rocm" else gpu.emulated_exchange
+        return functools.partial(gpu.exchange, platform=name)
     if isinstance(topology, str):
         return topology
     return functools.partial(
         gpu_hosts.exchange,
-        platform="rocm" if platform == "rocm" else "emulated",
+        platform=name,
         topology=topology,
         collectives=xla.for_platform(platform, False),
     )
@@ -107,6 +115,7 @@ def _can_call_back(module: Any) -> bool:
 
 def register(primitive: Primitive, verb: Verb) -> None:
     """Gives a primitive its lowering rules."""
+    _VERBS[primitive] = verb
 
     def lower(platform: str | None, ctx: Any, *operands: Any, config: Config) -> Any:
         implementation = choose(platform, config, ctx.module_context)

@@ -5,7 +5,7 @@ trace. Here each target has a primitive of its own.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,13 +22,18 @@ def custom_call(
     results: Sequence[jax.ShapeDtypeStruct],
     *,
     config: np.ndarray | None = None,
+    attributes: Mapping[str, Sequence[int]] | None = None,
+    aliases: Mapping[int, int] | None = None,
     has_side_effect: bool = False,
 ) -> list[jax.Array]:
-    """Calls a handler from within a lowering rule. `config` becomes its int32 array attribute."""
+    """Calls a handler from within a lowering rule. `config` and `attributes` become int32 arrays,
+    and `aliases` maps each operand that is written in place to its result."""
+    named = {**({} if config is None else {"config": config}), **(attributes or {})}
     return _primitive(target).bind(
         *operands,
         results=tuple((result.shape, result.dtype) for result in results),
-        config=None if config is None else tuple(config.tolist()),
+        attributes=tuple((name, tuple(map(int, words))) for name, words in named.items()),
+        aliases=tuple((aliases or {}).items()),
         has_side_effect=has_side_effect,
     )
 
@@ -38,10 +43,13 @@ def _primitive(target: str) -> Primitive:
     def types(first: Any, *_: Any, results: Any, **params: Any) -> list[Any]:
         return [like(first, *result) for result in results]
 
-    def lower(ctx: Any, *operands: Any, results: Any, config: Any, has_side_effect: bool) -> Any:
-        attributes = {} if config is None else {"config": np.array(config, np.int32)}
-        rule = jax.ffi.ffi_lowering(target, has_side_effect=has_side_effect)
-        return rule(ctx, *operands, **attributes)
+    def lower(
+        ctx: Any, *operands: Any, results: Any, attributes: Any, aliases: Any, has_side_effect: bool
+    ) -> Any:
+        rule = jax.ffi.ffi_lowering(
+            target, has_side_effect=has_side_effect, operand_output_aliases=dict(aliases) or None
+        )
+        return rule(ctx, *operands, **{name: np.int32(words) for name, words in attributes})
 
     primitive = Primitive(target)
     primitive.multiple_results = True

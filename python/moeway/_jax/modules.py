@@ -1,6 +1,11 @@
-"""How the functions of a lowered program are found and called."""
+"""How the functions and custom calls of a lowered program are found and changed."""
 
+import io
+from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
+from jax.extend.mlir import ir
 
 #: The operations that run a function, and the attribute that names it.
 CALLERS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
@@ -15,3 +20,29 @@ def functions_of(module: Any) -> dict[str, Any]:
 def symbol(op: Any, attribute: str) -> str:
     """The name that an attribute of an operation holds."""
     return op.attributes[attribute].value
+
+
+def bytecode(module: Any) -> bytes:
+    """What `ir.Module.parse` makes a copy from. The names of targets are in it as they are."""
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    return stream.getvalue()
+
+
+def words_of(call: Any, name: str) -> list[int]:
+    """One of the int32 attributes that a custom call gives its handler."""
+    words = ir.DenseIntElementsAttr(ir.DictAttr(call.attributes[_handler_key(call)])[name])
+    return [words[idx] for idx in range(len(words))]
+
+
+def set_words(call: Any, name: str, words: Sequence[int]) -> None:
+    """Gives a handler one more such attribute."""
+    entries = ir.DictAttr(call.attributes[_handler_key(call)])
+    named = {entries[idx].name: entries[idx].attr for idx in range(len(entries))}
+    named[name] = ir.DenseElementsAttr.get(np.array(words, np.int32).data)
+    call.attributes[_handler_key(call)] = ir.DictAttr.get(named)
+
+
+def _handler_key(call: Any) -> str:
+    """JAX has had two places for a handler's attributes."""
+    return "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"

@@ -2,16 +2,17 @@
 
 mod rounds;
 mod route;
+mod rows;
 
-use rounds::{Planner, Step};
+use rounds::Planner;
 
-use super::{GpuPe, GridChoice, Members, Rounds, abi};
+use super::{GpuPe, GridChoice, Members, abi};
 use crate::core::config::MAX_ROWS;
 use crate::core::fault;
 use crate::core::tensor::Shape;
 use crate::core::verb::{Sizes, Terms, Verb};
 use crate::gpu::driver::Stream;
-use crate::{Error, Result, ensure};
+use crate::{Result, ensure};
 
 /// An array in device memory.
 #[derive(Clone, Copy)]
@@ -28,7 +29,7 @@ pub struct Exchange<'a> {
     /// What the ranks agree on.
     pub terms: &'a Terms,
     /// Who takes part.
-    pub members: Members,
+    pub members: Members<'a>,
     /// The size of the launches.
     pub grid: GridChoice,
     /// The rows that combine's operand really has, if they are fewer than its shape says.
@@ -42,49 +43,31 @@ pub struct Exchange<'a> {
     pub results: &'a [DeviceArray<'a>],
 }
 
-/// A call whose first rows are on their way. The PE takes no other call until it is finished.
-#[must_use]
-pub struct Begun<'a> {
-    rounds: Rounds<'a>,
-    stream: Stream<'a>,
-    /// The launches that have yet to be queued.
-    steps: std::vec::IntoIter<Step<'a>>,
-}
-
-impl Begun<'_> {
-    /// Queues the kernels that wait for the peers and write the results. It does not wait itself,
-    /// and [`GpuPe::settle`] raises the call's faults.
-    pub fn finish(mut self) -> Result<()> {
-        self.queue(usize::MAX)
-    }
-
-    fn queue(&mut self, num_steps: usize) -> Result<()> {
-        let mut steps = self.steps.by_ref().take(num_steps);
-        // SAFETY: the promise of `begin`, which has checked the shapes and the staging area's size.
-        let outcome =
-            steps.try_for_each(|step| unsafe { step.enqueue(&mut self.rounds, self.stream) });
-        self.rounds.or_fail(outcome)
-    }
-}
-
-impl Drop for Begun<'_> {
-    fn drop(&mut self) {
-        if self.steps.len() > 0 {
-            let _ = self
-                .rounds
-                .or_fail(Err(Error::Internal("a call was never finished".into())));
-        }
-    }
-}
-
 impl<'a> Exchange<'a> {
-    /// Checks the call, and queues on `stream` the kernel that offers this rank's first rows.
+    /// Checks the call, and queues its kernels on `stream`. It does not wait, and
+    /// [`GpuPe::settle`] raises the call's faults.
     ///
     /// # Safety
     ///
     /// Each array, and each table of `members`, is memory of the PE's GPU that stays valid until
     /// the stream has run the whole call. No result overlaps another array.
-    pub unsafe fn begin(self, pe: &'a GpuPe, stream: Stream<'a>) -> Result<Begun<'a>> {
+    pub unsafe fn run(self, pe: &'a GpuPe, stream: Stream<'a>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.queue(pe, stream, false) }
+    }
+
+    /// Starts the call after the work that `stream` has now, on a stream of the PE's own and on a
+    /// share of the compute units. Later work of `stream` runs beside it until [`GpuPe::finish`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run`], and until then nothing else writes the arrays or reads the results.
+    pub unsafe fn begin(self, pe: &'a GpuPe, stream: Stream<'a>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.queue(pe, stream, true) }
+    }
+
+    unsafe fn queue(self, pe: &'a GpuPe, stream: Stream<'a>, is_beside: bool) -> Result<()> {
         let (verb, config) = (self.terms.verb, &self.terms.config);
         config.validate()?;
         self.grid.validate()?;
@@ -112,6 +95,7 @@ impl<'a> Exchange<'a> {
         let planner = Planner {
             call: self,
             pe,
+            is_beside,
             payloads: &self.operands[first_payload..],
             routing: abi::Routing {
                 source: tables[0].address,
@@ -125,20 +109,16 @@ impl<'a> Exchange<'a> {
         let steps = match verb {
             Verb::Route => planner.route()?,
             Verb::Dispatch => planner.dispatch()?,
-            Verb::Combine | Verb::Dot => planner.fetch()?,
+            Verb::Combine | Verb::Dot => planner.replies()?,
         };
         let signature = fault::signature(self.terms, max_tokens, top_k, &operands[first_payload..]);
         let mesh = (config.num_ranks, config.num_groups);
-        let mut rounds = pe.call(stream, self.members, mesh, signature)?;
+        let mut rounds = pe.call((stream, is_beside), self.members, mesh, signature)?;
         if self.follows {
             rounds.resume();
         }
-        let steps = steps.into_iter();
-        let mut begun = Begun {
-            rounds,
-            stream,
-            steps,
-        };
-        begun.queue(1).map(|()| begun)
+        // SAFETY: the caller's promise; the shapes and the staging area's size have been checked.
+        let outcome = (steps.into_iter()).try_for_each(|step| unsafe { step.enqueue(&mut rounds) });
+        rounds.or_fail(outcome)
     }
 }

@@ -35,25 +35,29 @@ impl<'a> Planner<'a> {
                 true,
             )]);
         }
+        // The last block of the second step makes the plan, with a thread for each queue.
+        let (buckets, num_words) = (
+            config.num_ranks * config.num_local_buckets(),
+            words / queues,
+        );
         let threads = [
-            words,
-            slots,
-            queues,
-            queues.max(config.num_ranks * LANES),
-            slots,
-            config.capacity,
+            queues.max(buckets),
+            (num_words * LANES * (self.routing.top_k as usize).max(1)).max(queues),
+            slots.max(config.capacity).max(num_words * buckets),
         ];
-        let steps = (0..).zip(threads).map(|(step, num_threads)| {
-            let args = abi::RouteArgs {
+        let steps = (args.first_step..abi::ROUTE_STEPS).map(|step| {
+            let grid = self.grid(threads[step as usize].div_ceil(LANES));
+            let one = abi::RouteArgs {
                 first_step: step,
                 last_step: step,
                 ..args
             };
-            let grid = match step {
-                abi::PLACING_STEP => one_block(num_threads.div_ceil(LANES)),
-                _ => self.grid(num_threads.div_ceil(LANES)),
-            };
-            Step(&kernels.route, grid, Args::Route(args.into()), step == 0)
+            Step(
+                &kernels.route,
+                grid,
+                Args::Route(one.into()),
+                step == args.first_step,
+            )
         });
         Ok(steps.collect())
     }
@@ -69,16 +73,18 @@ impl<'a> Planner<'a> {
         let sizes = [
             4 * queues,
             4 * buckets * usize::from(is_placed),
-            4 * config.capacity,
+            8 * max_slots * usize::from(planning.prioritised),
             8 * words,
             4 * words,
-            8 * queues,
+            4 * queues * (config.num_ranks + 1),
             4 * queues * usize::from(is_placed),
             16 * buckets,
             16 * buckets,
+            16 * buckets,
             4 * local,
             4 * local,
-            8 * max_slots * usize::from(planning.prioritised),
+            4 * config.num_ranks,
+            8 * max_slots * (config.num_ranks + 1) * usize::from(planning.prioritised),
             4,
         ];
         let mut end = 0;
@@ -116,7 +122,7 @@ impl<'a> Planner<'a> {
             lending_limit: config.lending_limit() as u32,
             on_overflow: config.on_overflow as u32,
             flags_faults: planning.flags_faults.into(),
-            first_step: 0,
+            first_step: (!is_placed).into(),
             last_step: abi::ROUTE_STEPS - 1,
         })
     }

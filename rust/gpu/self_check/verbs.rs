@@ -139,7 +139,26 @@ fn calls_that_move_rows(plain: Config) -> Vec<(Float, Terms)> {
             };
             calls.extend([Verb::Dispatch, Verb::Combine].map(|verb| Terms::new(verb, config)));
         }
+        let (weighted, rounds_twice) = (true, true);
+        calls.push(Terms::new(
+            Verb::Combine,
+            Config {
+                weighted,
+                rounds_twice,
+                wire,
+                ..plain
+            },
+        ));
     }
+    let (weighted, with_products) = (true, true);
+    calls.push(Terms::new(
+        Verb::Dispatch,
+        Config {
+            weighted,
+            with_products,
+            ..plain
+        },
+    ));
     calls.extend(Quant::ALL[1..].iter().map(|&quant| Terms {
         quant,
         ..Terms::new(Verb::Combine, plain)
@@ -165,7 +184,7 @@ impl Call<'_> {
             ),
             (self.0.verb != Verb::Combine, float, NUM_TOKENS, width),
             (
-                self.0.verb != Verb::Dispatch,
+                self.0.verb != Verb::Dispatch || self.0.config.with_products,
                 float,
                 self.0.config.capacity,
                 width,
@@ -199,7 +218,7 @@ impl Call<'_> {
         };
         // SAFETY: the arrays and the table are distinct parts of the trial, which outlives the call.
         trial.run(&self.describe(inputs), |stream| unsafe {
-            exchange.begin(bench.pe, stream)?.finish()
+            exchange.run(bench.pe, stream)
         })?;
         Ok(outputs)
     }

@@ -23,7 +23,15 @@ constexpr u32 kLanes = 64;
 MOEWAY_DEVICE u32 thread_idx() { return __builtin_amdgcn_workitem_id_x(); }
 MOEWAY_DEVICE u32 block_idx() { return __builtin_amdgcn_workgroup_id_x(); }
 MOEWAY_DEVICE u32 block_threads() { return __builtin_amdgcn_workgroup_size_x(); }
+#ifdef MOEWAY_OWN_KERNELS
+// The first implicit argument of code object version 5. For the quotient below, LLVM 20 reads the
+// dispatch packet, which is in host memory.
+MOEWAY_DEVICE u32 grid_blocks() {
+  return *(const u32 __attribute__((address_space(4)))*)__builtin_amdgcn_implicitarg_ptr();
+}
+#else
 MOEWAY_DEVICE u32 grid_blocks() { return __builtin_amdgcn_grid_size_x() / block_threads(); }
+#endif
 
 // For the blocks of other people's kernels, which may have three dimensions.
 MOEWAY_DEVICE u32 flat_thread_idx() {
@@ -43,6 +51,13 @@ MOEWAY_DEVICE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(val
 template <class T>
 MOEWAY_DEVICE T per_lane(T value) {
   asm("" : "+v"(value));
+  return value;
+}
+
+// The same, and nothing that follows from it is worked out early. Otherwise the compiler lifts all
+// that depends only on the lane out of a kernel's outermost loop, and runs out of registers.
+MOEWAY_DEVICE u32 afresh(u32 value) {
+  asm volatile("" : "+v"(value));
   return value;
 }
 
@@ -69,6 +84,16 @@ MOEWAY_DEVICE void release_fence() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
   // clang 22 sometimes leaves out the wait for the write-back that it has just started.
   asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+}
+// A release of the wave's stores to uncached memory alone. On gfx942 those need no write-back of
+// the cache, which would also flush the results that the kernel has written so far.
+MOEWAY_DEVICE void release_uncached() {
+#ifdef __gfx942__
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
+#else
+  release_fence();
+#endif
 }
 MOEWAY_DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""); }
 
@@ -134,6 +159,13 @@ MOEWAY_DEVICE void atomic_max(T* word, T value) {
   __scoped_atomic_fetch_max(in_global(word), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
+// These two publish nothing, so they need no fence before them.
+MOEWAY_DEVICE u32 take_number(u32* next) { return atomic_add(next, 1u); }
+MOEWAY_DEVICE u32 atomic_swap(u32* word, u32 value) {
+  return __scoped_atomic_exchange_n(in_global(word), value, __ATOMIC_RELAXED,
+                                    __MEMORY_SCOPE_DEVICE);
+}
+
 // Atomic among the threads of a block, in its shared memory.
 MOEWAY_DEVICE void shared_max(u32* word, u32 value) {
   __scoped_atomic_fetch_max(word, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_WRKGRP);
@@ -150,5 +182,30 @@ MOEWAY_DEVICE void store_streaming(void* address, T value) {
   typedef T Unaligned __attribute__((aligned(1)));
   __builtin_nontemporal_store(value, (Unaligned __attribute__((address_space(1)))*)address);
 }
+
+// Conversions between float and the magnitudes of float8_e4m3fn, four to a word. gfx942 has
+// float8_e4m3fnuz, in which the same bits mean half as much, and which has no negative zero.
+#if defined(__gfx942__) || defined(__gfx950__)
+#define MOEWAY_CONVERTS_E4M3
+#ifdef __gfx942__
+constexpr float kE4M3Unit = 2;
+#else
+constexpr float kE4M3Unit = 1;
+#endif
+
+// Rounds to nearest even. No magnitude may be over 448.
+MOEWAY_DEVICE u32 pack_e4m3(const float* magnitudes) {
+  const auto at = [&](u32 i) { return magnitudes[i] / kE4M3Unit; };
+  const u32 low = __builtin_amdgcn_cvt_pk_fp8_f32(at(0), at(1), 0, false);
+  return __builtin_amdgcn_cvt_pk_fp8_f32(at(2), at(3), low, true);
+}
+
+// The magnitude in one byte of `word`, in units of `kE4M3Unit`.
+MOEWAY_DEVICE float unpack_e4m3(u32 word, u32 byte) {
+  if (byte == 0) return __builtin_amdgcn_cvt_f32_fp8(word, 0);
+  if (byte == 1) return __builtin_amdgcn_cvt_f32_fp8(word, 1);
+  return byte == 2 ? __builtin_amdgcn_cvt_f32_fp8(word, 2) : __builtin_amdgcn_cvt_f32_fp8(word, 3);
+}
+#endif
 
 }  // namespace moeway

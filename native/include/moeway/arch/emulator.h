@@ -81,6 +81,11 @@ void after_atomic_read(const void* word);
 // fence, the launch fails at the block's next flag.
 void after_store();
 
+// While a count is being taken, each streaming access and each flag is reported; see counts.cpp.
+extern bool is_counting;
+enum class Traffic { Row, Flag };
+void count(Traffic traffic, const void* address, std::size_t size);
+
 // Fails the launch unless a GPU could use `flag` to talk to another GPU or to the host.
 void check_flag(const void* flag);
 
@@ -100,12 +105,14 @@ template <class T>
 T per_lane(T value) {
   return value;
 }
+inline u32 afresh(u32 value) { return value; }
 inline u64 ballot(bool vote) { return simt::pool(vote).nonzero; }
 inline u32 shuffle(u32 value, u32 lane) { return simt::pool(value).values[lane % kLanes]; }
 
 inline void wave_barrier() { simt::pool(0); }
 void block_barrier();
 void release_fence();
+inline void release_uncached() { release_fence(); }
 void acquire_fence();
 u64 clock_ticks();
 void pause();
@@ -134,6 +141,10 @@ void atomic_max(T* word, T value) {
                                                       __ATOMIC_RELAXED)) {
   }
 }
+inline u32 take_number(u32* next) { return __atomic_fetch_add(next, 1, __ATOMIC_RELAXED); }
+inline u32 atomic_swap(u32* word, u32 value) {
+  return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
+}
 inline void shared_max(u32* word, u32 value) { atomic_max(word, value); }
 
 template <class T>
@@ -145,6 +156,7 @@ template <class T>
 void store_flag(T* flag, T value) {
   simt::check_flag(flag);
   simt::before_atomic_write(flag);
+  if (simt::is_counting) simt::count(simt::Traffic::Flag, flag, sizeof value);
   __atomic_store_n(flag, value, __ATOMIC_RELAXED);
 }
 
@@ -175,12 +187,14 @@ template <class T>
 T load_streaming(const void* address) {
   T value;
   __builtin_memcpy(&value, address, sizeof value);
+  if (simt::is_counting) simt::count(simt::Traffic::Row, address, sizeof value);
   return value;
 }
 template <class T>
 void store_streaming(void* address, T value) {
   __builtin_memcpy(address, &value, sizeof value);
   simt::after_store();
+  if (simt::is_counting) simt::count(simt::Traffic::Row, address, sizeof value);
 }
 
 }  // namespace moeway

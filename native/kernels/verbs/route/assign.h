@@ -1,4 +1,5 @@
-// Gives each of this rank's slots its row, and tells the rank that holds it.
+// Gives each of this rank's slots its row, and each of its rows its token. A sender and a receiver
+// work out the same from the sender's tables, so neither has to tell the other.
 #pragma once
 
 #include "tables.h"
@@ -6,15 +7,6 @@
 namespace moeway::route {
 
 constexpr Slot kNowhere = {-1, -1};
-
-MOEWAY_DEVICE void give_row(const Router& router, u32 slot, Slot to) {
-  const Routing& routing = router.args.routing;
-  routing.slots[slot] = to;
-  if (to.rank < 0) return;
-  // Slots that share a row store the same value.
-  store_flag(&router.of(to.rank).sources()[to.row],
-             i32(router.team.rank() * routing.max_tokens + slot / routing.top_k));
-}
 
 MOEWAY_DEVICE bool is_contested(const Router& router, const Share& share) {
   return router.args.priority && share.num_kept > 0 && share.num_kept < share.end - share.begin;
@@ -41,33 +33,55 @@ MOEWAY_DEVICE void assign_in_order(const Router& router) {
         break;
       }
     }
-    give_row(router, slot, to);
+    router.args.routing.slots[slot] = to;
   });
 }
 
-// Calls `visit(slot)` for each slot of a token that asks for `queue`.
+MOEWAY_DEVICE u32 queue_of_local(const Router& router, u32 local) {
+  return router.own().buckets()[router.team.rank() * router.args.buckets_per_rank + local].queue;
+}
+
+// The receiver's side of the same, with a thread for each word of each arrival.
+MOEWAY_DEVICE void find_sources(const Router& router) {
+  const RouteArgs& args = router.args;
+  for_each_thread(u64(router.num_words()) * router.num_buckets(), [&](u64 i) {
+    const u32 arrival = i % router.num_buckets(), first_token = i / router.num_buckets() * 64;
+    const Share share = router.own().arrivals()[arrival];
+    if (share.num_kept == 0 || is_contested(router, share)) return;
+    const u32 sender = arrival / args.buckets_per_rank;
+    const u64 at =
+        router.word_of(first_token, queue_of_local(router, arrival % args.buckets_per_rank));
+    u64 bits = router.of(sender).marks()[at];
+    for (u32 nth = router.of(sender).earlier()[at] - share.begin; bits != 0; ++nth) {
+      const u32 source = sender * args.routing.max_tokens + first_token + take_lane(bits);
+      if (nth < share.num_kept) args.routing.source[share.first_row + nth] = source;
+    }
+  });
+}
+
+// Calls `visit(slot)` for each slot of a sender's token that asks for `queue`.
 template <class Visit>
-MOEWAY_DEVICE void for_each_slot(const Router& router, u32 token, u32 queue, Visit visit) {
+MOEWAY_DEVICE void for_each_slot(const Router& router, u32 sender, u32 token, u32 queue, Visit visit) {
   const u32 top_k = router.args.routing.top_k;
   for (u32 slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
-    if (router.queue_of(slot) == queue) visit(slot);
+    if (router.of(sender).wishes()[slot].queue == queue) visit(slot);
   }
 }
 
 // One wave lists the entries of a share in order, each with the highest priority of its slots.
-MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 queue,
+MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 sender, u32 queue,
                                                const Share& share) {
-  const Tables own = router.own();
+  const Tables own = router.own(), theirs = router.of(sender);
   const u32 taken = lane_idx() == 0 ? atomic_add(own.num_candidates(), share.end - share.begin) : 0;
   Candidate* const list = own.candidates() + from_lane(taken, 0);
   for (u32 word = lane_idx(); word < router.num_words(); word += kLanes) {
     const u64 at = router.word_of(word * 64, queue);
-    u64 bits = own.marks()[at];
-    for (u32 nth = own.earlier()[at]; bits != 0 && nth < share.end; ++nth) {
+    u64 bits = theirs.marks()[at];
+    for (u32 nth = theirs.earlier()[at]; bits != 0 && nth < share.end; ++nth) {
       Candidate candidate = {word * 64 + take_lane(bits), 0};
       if (nth < share.begin) continue;
-      for_each_slot(router, candidate.token, queue, [&](u32 slot) {
-        candidate.priority = max(candidate.priority, u32(router.args.priority[slot]) ^ 1u << 31);
+      for_each_slot(router, sender, candidate.token, queue, [&](u32 slot) {
+        candidate.priority = max(candidate.priority, theirs.wishes()[slot].priority);
       });
       list[nth - share.begin] = candidate;
     }
@@ -76,13 +90,17 @@ MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 queue,
   return list;
 }
 
-// A wave for each contested share. It finds the lowest priority that gets a row, bit by bit.
+// A wave for each contested share that this rank sends or receives. It finds the lowest priority
+// that gets a row, bit by bit.
 MOEWAY_DEVICE void assign_by_priority(const Router& router) {
-  for_each_wave(router.num_buckets(), 1, [&](u32 bucket, u32) {
-    const Share share = router.own().shares()[bucket];
+  for_each_wave(router.num_buckets(), 2, [&](u32 idx, u32 receives) {
+    const Share share = (receives ? router.own().arrivals() : router.own().shares())[idx];
     if (!is_contested(router, share)) return;
-    const u32 queue = router.own().buckets()[bucket].queue, size = share.end - share.begin;
-    const Candidate* list = list_candidates(router, queue, share);
+    const u32 other = idx / router.args.buckets_per_rank, size = share.end - share.begin;
+    const u32 sender = receives ? other : router.team.rank();
+    const u32 queue = receives ? queue_of_local(router, idx % router.args.buckets_per_rank)
+                               : router.own().buckets()[idx].queue;
+    const Candidate* list = list_candidates(router, sender, queue, share);
     u32 lowest = 0, num_above = 0;
     for (u32 bit = 1u << 31; bit != 0; bit /= 2) {
       u32 count = 0;
@@ -100,11 +118,12 @@ MOEWAY_DEVICE void assign_by_priority(const Router& router) {
       const u64 tied = ballot(is_tied);
       const bool stays = candidate.priority > lowest || (is_tied && num_lanes_before(tied) < ties);
       const u64 staying = ballot(stays);
-      const Slot to = {i32(bucket / router.args.buckets_per_rank),
-                       i32(row + num_lanes_before(staying))};
-      if (exists) {
-        for_each_slot(router, candidate.token, queue,
-                      [&](u32 slot) { give_row(router, slot, stays ? to : kNowhere); });
+      const Slot to = {i32(other), i32(row + num_lanes_before(staying))};
+      const Routing& routing = router.args.routing;
+      if (receives && stays) routing.source[to.row] = sender * routing.max_tokens + candidate.token;
+      if (!receives && exists) {
+        for_each_slot(router, sender, candidate.token, queue,
+                      [&](u32 slot) { routing.slots[slot] = stays ? to : kNowhere; });
       }
       row += __builtin_popcountll(staying);
       ties = saturating_sub(ties, __builtin_popcountll(tied));

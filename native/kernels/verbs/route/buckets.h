@@ -10,18 +10,15 @@ namespace moeway::route {
 MOEWAY_DEVICE void measure_queues(const Router& router) {
   const RouteArgs& args = router.args;
   const Tables own = router.own();
-  for_each_thread(args.num_queues, [&](u32 queue) {
-    Queue sums = {};
+  for_each_thread(one_block(), args.num_queues, [&](u32 queue) {
+    u32 total = router.position(0, queue) = 0;
     for (u32 sender = 0; sender < router.team.num_ranks(); ++sender) {
-      const u32 count = router.of(sender).counts()[queue];
-      sums.total += count;
-      sums.before += sender < router.team.rank() ? count : 0;
+      router.position(sender + 1, queue) = total += router.of(sender).counts()[queue];
     }
-    own.queues()[queue] = sums;
-    if (args.totals) args.totals[queue] = sums.total;
-    if (!args.placement) own.buckets()[router.first_bucket(queue)] = {queue, 0, sums.total, kNone};
+    if (args.totals) args.totals[queue] = total;
+    if (!args.placement) own.buckets()[router.first_bucket(queue)] = {queue, 0, total, kNone};
   });
-  for_each_thread(router.num_buckets(), [&](u32 bucket) {
+  for_each_thread(one_block(), router.num_buckets(), [&](u32 bucket) {
     const u32 local = bucket % args.buckets_per_rank;
     const u32 queue = bucket / args.buckets_per_rank * args.queues_per_rank + local;
     if (args.placement || local >= args.queues_per_rank || queue >= args.num_queues)
@@ -36,7 +33,7 @@ MOEWAY_DEVICE u32& placements_differ() {
 
 // Reports each entry of a rank's placement that is not the first rank's.
 MOEWAY_DEVICE void compare_placements(const Router& router) {
-  for_each_thread(router.num_buckets(), [&](u32 bucket) {
+  for_each_thread(one_block(), router.num_buckets(), [&](u32 bucket) {
     const i32 expected = router.of(0).placement()[bucket];
     for (u32 rank = 1; rank < router.team.num_ranks(); ++rank) {
       if (router.of(rank).placement()[bucket] == expected) continue;
@@ -49,9 +46,9 @@ MOEWAY_DEVICE void compare_placements(const Router& router) {
 // The replicas of an expert share its queue evenly, in order.
 MOEWAY_DEVICE void share_between_replicas(const Router& router) {
   const Tables own = router.own();
-  for_each_thread(router.args.num_queues, [&](u32 queue) {
+  for_each_thread(one_block(), router.args.num_queues, [&](u32 queue) {
     const u32 head = own.heads()[queue];
-    const u64 total = own.queues()[queue].total;
+    const u64 total = router.position(router.team.num_ranks(), queue);
     u32 num_replicas = 0;
     for (u32 bucket = head; bucket < router.num_buckets(); ++bucket) {
       num_replicas += u32(router.args.placement[bucket]) == queue;

@@ -1,4 +1,4 @@
-// Lays out every rank's buffer, and finds this rank's share of each bucket, as in
+// Lays out every rank's buffer, and finds the shares that this rank sends and receives, as in
 // rust/core/plan/agreement.rs.
 #pragma once
 
@@ -43,19 +43,19 @@ MOEWAY_DEVICE u32 num_before(u32 bound, u32 position, u32 count) {
 template <class Visit>
 MOEWAY_DEVICE void for_each_sender(const Router& router, const Bucket& bucket, Visit visit) {
   for (u32 sender = 0, position = 0; sender < router.team.num_ranks(); ++sender) {
-    const u32 count = router.of(sender).counts()[bucket.queue];
+    const u32 count = router.position(sender + 1, bucket.queue) - position;
     visit(sender,
           num_before(bucket.end, position, count) - num_before(bucket.begin, position, count));
     position += count;
   }
 }
 
-// This rank's share of a bucket that has `num_rows` from `first_row` on.
-MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 first_row,
+// The share of `rank` in a bucket that has `num_rows` from `first_row` on.
+MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 rank, u32 first_row,
                              u32 num_rows) {
   if (bucket.queue == kNone) return {};
-  const u32 position = router.own().queues()[bucket.queue].before;
-  const u32 count = router.own().counts()[bucket.queue];
+  const u32 position = router.position(rank, bucket.queue);
+  const u32 count = router.position(rank + 1, bucket.queue) - position;
   const u32 offset = min<u32>(saturating_sub(position, bucket.begin), num_rows);
   Share share = {num_before(bucket.begin, position, count), num_before(bucket.end, position, count),
                  0, first_row + offset};
@@ -73,8 +73,8 @@ MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 fir
   for_each_sender(router, bucket, [&](u32 sender, u32 entries) {
     const u32 num_kept = cut.apply(entries, num_cut);
     num_cut += entries > cut.level;
-    if (sender < router.team.rank()) share.first_row += num_kept;
-    if (sender == router.team.rank()) share.num_kept = num_kept;
+    if (sender < rank) share.first_row += num_kept;
+    if (sender == rank) share.num_kept = num_kept;
   });
   return share;
 }
@@ -110,17 +110,31 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
     const u32 start = min(end_block - num_blocks, budget) * args.alignment;
     const u32 size = min(end_block, budget) * args.alignment - start;
     const u32 num_rows = min(bucket.end - bucket.begin, size);
-    own.shares()[idx] = share_of(router, bucket, start, num_rows);
+    own.shares()[idx] = share_of(router, bucket, router.team.rank(), start, num_rows);
     if (args.layout) args.layout[idx] = bucket.queue;
     if (rank != router.team.rank()) continue;
     own.starts()[local] = start;
     own.ends()[local] = start + num_rows;
     args.group_sizes[local] = size;
   }
-  if (rank == router.team.rank() && lane_idx() == 0) {
-    *args.demand = min<u64>(demand * args.alignment, __INT_MAX__);
-    *args.num_rows = min<u64>(demand, budget) * args.alignment;
-  }
+  if (lane_idx() != 0) return;
+  own.demands()[rank] = min<u64>(demand * args.alignment, __INT_MAX__);
+  if (rank != router.team.rank()) return;
+  *args.demand = own.demands()[rank];
+  *args.num_rows = min<u64>(demand, budget) * args.alignment;
+}
+
+// One block does both.
+MOEWAY_DEVICE void lay_out_all(const Router& router) {
+  const Tables own = router.own();
+  const u32 num_local = router.args.buckets_per_rank;
+  for_each_wave(one_block(), router.team.num_ranks(), 1, [&](u32 rank, u32) { lay_out(router, rank); });
+  block_barrier();
+  for_each_thread(one_block(), router.num_buckets(), [&](u32 i) {
+    const u32 local = i % num_local, start = own.starts()[local];
+    const Bucket bucket = own.buckets()[router.team.rank() * num_local + local];
+    own.arrivals()[i] = share_of(router, bucket, i / num_local, start, own.ends()[local] - start);
+  });
 }
 
 }  // namespace moeway::route

@@ -1,7 +1,8 @@
 // route: agrees on the row of every (token, k). It makes the plan of rust/core/plan.
 //
-// A small call runs all six steps in one block. A large one launches a grid for each step, but for
-// `kPlace`, which always takes one block.
+// The ranks publish how their tokens fall into the queues, and meet. From that each works out the
+// plan, its slots and its sources by itself. A small call does all in one block. A large one
+// launches a grid for each step, and skips the first unless it has a placement.
 
 #include "assign.h"
 #include "buckets.h"
@@ -10,21 +11,28 @@
 
 namespace moeway::route {
 
-enum Step : u32 { kClear, kMark, kCount, kPlace, kAssign, kFinish };
-
-// A fault that comes before the buffers are laid out leaves the demand unknown.
-MOEWAY_DEVICE void place(const Router& router, bool agreed) {
-  if (agreed && (choose_buckets(router) || router.args.flags_faults)) {
-    for_each_wave(router.team.num_ranks(), 1, [&](u32 rank, u32) { lay_out(router, rank); });
-  } else {
-    for_each_thread(1, [&](u32) { *router.args.demand = -1; });
-  }
-}
+enum Step : u32 { kReadPlacement, kPlan, kAssign };
 
 // A fault that is only flagged travels as a remark, so that the call goes on.
 MOEWAY_DEVICE void post(const Router& router, Meeting meeting, Fault fault, u32 demand) {
   const Remark remark = {fault.kind != FaultKind::None, demand};
   router.team.post(meeting, router.args.flags_faults ? Fault{} : fault, remark);
+}
+
+// What the last block does once all tokens are marked. A fault that comes before the buffers are
+// laid out leaves the demand unknown.
+MOEWAY_DEVICE void plan(const Router& router) {
+  if (!router.team.absent()) {
+    count(router);
+    release_fence();
+    block_barrier();
+    post(router, kFirst, reported_fault(router), 0);
+  }
+  if (router.team.await(kFirst) && (choose_buckets(router) || router.args.flags_faults)) {
+    lay_out_all(router);
+  } else if (thread_idx() == 0) {
+    *router.args.demand = -1;
+  }
 }
 
 // The last local bucket that starts at or before `row`.
@@ -39,41 +47,65 @@ MOEWAY_DEVICE u32 local_bucket_of(const Router& router, u32 row) {
   return low;
 }
 
-MOEWAY_DEVICE void finish(const Router& router) {
+MOEWAY_DEVICE void label_rows(const Router& router) {
   const RouteArgs& args = router.args;
   const u32 num_rows = *args.num_rows;
   for_each_thread(args.routing.capacity, [&](u32 row) {
     const u32 local = row < num_rows ? local_bucket_of(router, row) : 0;
     const bool is_token = row < num_rows && row < router.own().ends()[local];
-    args.routing.source[row] = is_token ? router.own().sources()[row] : -1;
+    if (!is_token) args.routing.source[row] = -1;
     args.expert[row] = is_token ? i32(local) : -1;
   });
-  if (!args.status || block_idx() != 0 || thread_idx() >= kLanes) return;
-  const Remark largest = router.team.largest_remark(kClose);
-  if (lane_idx() != 0) return;
-  args.status[0] = !largest.is_flagged;
-  args.status[1] = largest.demand;
 }
 
 // After a fault, the routing keeps nothing. The demand stays, so an overflow shows what it takes.
 MOEWAY_DEVICE void keep_nothing(const Router& router) {
   const RouteArgs& args = router.args;
-  for_each_thread(router.num_slots(), [&](u32 slot) { args.routing.slots[slot] = kNowhere; });
-  for_each_thread(args.routing.capacity,
-                  [&](u32 row) { args.routing.source[row] = args.expert[row] = -1; });
-  for_each_thread(args.buckets_per_rank, [&](u32 local) { args.group_sizes[local] = 0; });
-  for_each_thread(1, [&](u32) { *args.num_rows = 0; });
-  if (!args.status) return;
-  for_each_thread(router.num_buckets(), [&](u32 bucket) { args.layout[bucket] = -1; });
-  for_each_thread(args.num_queues, [&](u32 queue) { args.totals[queue] = 0; });
-  for_each_thread(2, [&](u32 i) { args.status[i] = 0; });
+  const auto fill = [](i32* array, u64 count, i32 value) {
+    for_each_thread(one_block(), array ? count : 0, [&](u64 i) { array[i] = value; });
+  };
+  fill(&args.routing.slots->rank, 2ull * router.num_slots(), -1);
+  fill(args.routing.source, args.routing.capacity, -1);
+  fill(args.expert, args.routing.capacity, -1);
+  fill(args.group_sizes, args.buckets_per_rank, 0);
+  fill(args.num_rows, 1, 0);
+  fill(args.layout, router.num_buckets(), -1);
+  fill(args.totals, args.num_queues, 0);
+  fill(args.status, 2, 0);
+}
+
+// What the last block does. A group that is the whole world knows all that there is to know. Any
+// other meets again, to hear of the other groups, and so that its tables can be used again.
+MOEWAY_DEVICE void finish(const Router& router, bool is_planned) {
+  const RouteArgs& args = router.args;
+  const Team& team = router.team;
+  Meeting last = kFirst;
+  Fault fault = {};
+  u32 peak = 0;
+  if (team.await(kFirst)) {
+    fault = is_planned ? final_fault(router) : reported_fault(router);
+    for (u32 rank = 0; is_planned && rank < team.num_ranks(); ++rank) {
+      peak = max(peak, router.own().demands()[rank]);
+    }
+    if (uniform(team.num_ranks() != args.call.num_pes)) {
+      post(router, last = kSecond, fault, peak);
+      team.await(kSecond);
+    }
+  }
+  const bool has_fault = fault.kind != FaultKind::None;
+  if (team.has_failed() || (has_fault && !args.flags_faults)) {
+    keep_nothing(router);
+  } else if (args.status && thread_idx() < kLanes) {
+    const Remark largest = team.largest_remark(last);
+    if (lane_idx() == 0) args.status[0] = !largest.is_flagged && !has_fault;
+    if (lane_idx() == 0) args.status[1] = max(largest.demand, peak);
+  }
+  team.conclude(args.flags_faults ? Fault{} : fault);
 }
 
 MOEWAY_KERNEL(moeway_route, RouteArgs) {
-  // In shared memory, the arguments leave the scalar registers to the steps.
-  MOEWAY_SHARED RouteArgs kept;
-  if (thread_idx() == 0) kept = args;
-  const Team team(args.call);
+  const RouteArgs& kept = keep(args);
+  const Team team(kept.call);
   const Router router = {kept, team};
   const auto runs = [&](Step step) {
     if (step < args.first_step || step > args.last_step) return false;
@@ -81,26 +113,20 @@ MOEWAY_KERNEL(moeway_route, RouteArgs) {
     return true;
   };
 
-  if (runs(kClear) && !team.absent()) clear(router);
-  if (runs(kMark) && !team.absent()) mark(router);
-  if (runs(kCount) && !team.absent()) {
-    count(router);
-    if (team.is_last_block()) post(router, kOpen, reported_fault(router), 0);
+  if (runs(kReadPlacement) && !team.absent()) read_placement(router);
+  if (runs(kPlan)) {
+    if (!team.absent()) mark(router);
+    if (team.is_last_block()) plan(router);
   }
-
-  if (runs(kPlace)) place(router, team.await(kOpen));
   if (runs(kAssign)) {
-    // A demand says that every member has opened its staging area.
-    const i32 demand = *kept.demand;
-    if (demand >= 0) assign_in_order(router);
-    if (demand >= 0 && kept.priority) assign_by_priority(router);
-    if (team.is_last_block())
-      post(router, kClose, demand >= 0 ? final_fault(router) : reported_fault(router), demand);
-  }
-
-  if (runs(kFinish)) {
-    team.await(kClose) ? finish(router) : keep_nothing(router);
-    if (team.is_last_block()) team.conclude();
+    const bool is_planned = i32(uniform(*kept.demand)) >= 0;
+    if (is_planned) {
+      assign_in_order(router);
+      find_sources(router);
+      if (kept.priority) assign_by_priority(router);
+      label_rows(router);
+    }
+    if (team.is_last_block()) finish(router, is_planned);
   }
 }
 

@@ -7,7 +7,6 @@ is also the first moment at which JAX says which devices the program is for.
 """
 
 import hashlib
-import io
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ import jax
 import numpy as np
 from jax.extend.mlir import ir
 
-from moeway._jax.modules import CALLERS, functions_of, symbol
+from moeway._jax.modules import CALLERS, bytecode, functions_of, set_words, symbol
 
 #: The call with which the XLA back end raises. It too can end a launch that has native verbs.
 _CHECK = "moeway_check"
@@ -30,12 +29,10 @@ def number(module: Any, devices: Sequence[jax.Device]) -> Any:
     the original again for other devices."""
     if devices[0].platform != "cpu" or len({device.process_index for device in devices}) == 1:
         return module
-    stream = io.BytesIO()
-    module.operation.write_bytecode(stream)
-    if b"moeway_" not in stream.getvalue():
+    if b"moeway_" not in (code := bytecode(module)):
         return module
     with module.context, ir.Location.unknown():
-        copy = ir.Module.parse(stream.getvalue())
+        copy = ir.Module.parse(code)
         calls = _Functions(copy).calls()
         targets = [symbol(call, "call_target_name") for call in calls]
         if set(targets) <= {_CHECK}:
@@ -46,7 +43,7 @@ def number(module: Any, devices: Sequence[jax.Device]) -> Any:
         for idx, call in enumerate(calls):
             # rust/cpu/exchange/matcher.rs reads these. A program's hash is never zero.
             words = [program >> 1 | 1, idx, *mesh, *(process for _, process in members)]
-            _add_attribute(call, "site", ir.DenseElementsAttr.get(np.array(words, np.int32).data))
+            set_words(call, "site", words)
     return copy
 
 
@@ -88,11 +85,3 @@ class _Functions:
         self._functions[name] = copy
         caller.attributes[attribute] = ir.FlatSymbolRefAttr.get(name)
         return self._calls_through(caller, attribute)
-
-
-def _add_attribute(call: Any, name: str, value: Any) -> None:
-    """Gives a handler one more attribute. JAX has had two places for them."""
-    key = "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"
-    entries = ir.DictAttr(call.attributes[key])
-    named = (entries[idx] for idx in range(len(entries)))
-    call.attributes[key] = ir.DictAttr.get({**{it.name: it.attr for it in named}, name: value})

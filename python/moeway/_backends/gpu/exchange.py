@@ -1,32 +1,64 @@
-"""The native back end on AMD GPUs, and on the emulator that stands for them on the CPU."""
+"""The native back end on the AMD GPUs of one host, and on the emulator that stands for them.
+
+`platform` is "rocm" or "emulated", as in the names of the targets.
+"""
+
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 
-from moeway._backends.device import Arrays, Device, Types, per_device
-from moeway._config import Verb
+from moeway._backends.device import Arrays, Device, Types, has_whole_bytes, per_device
+from moeway._backends.gpu import members
+from moeway._config import Config, Verb
+from moeway._jax.custom_call import custom_call
 
 _NUMBER = jax.ShapeDtypeStruct((1,), jnp.int32)
 
 
-@per_device
-def exchange(verb: Verb, device: Device, operands: Arrays, results: Types) -> Arrays:
-    return device.call(f"moeway_rocm_{verb}", [_members("rocm", device), *operands], results)
+def exchange(
+    verb: Verb, config: Config, operands: Arrays, results: Types, *, platform: str
+) -> Arrays:
+    """Computes any of the primitives."""
+    return per_device(functools.partial(_call, platform, False))(verb, config, operands, results)
 
 
-@per_device
-def emulated_exchange(verb: Verb, device: Device, operands: Arrays, results: Types) -> Arrays:
-    # The ticket takes all that the call takes, so that XLA merges tickets only if it merges calls.
-    draw = jax.ffi.ffi_call("moeway_emulated_ticket", _NUMBER)
-    ticket = draw(*operands, config=device.packed_config, verb=verb)
-    operands = [_members("emulated", device), *operands, _gather(ticket, device)]
-    return device.call(f"moeway_emulated_{verb}", operands, results)
+def begin(
+    verb: Verb, config: Config, operands: Arrays, results: Types, *, platform: str
+) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Arrays]]:
+    """Starts a verb on a stream of its own. It gives the arrays that the verb is writing, and the
+    function that waits for them. Where XLA would have to touch those, the verb runs at once."""
+    mesh = jax.sharding.get_abstract_mesh()
+    is_manual = len(mesh.manual_axes) == len(mesh.axis_names)
+    if not (members.CAN_BE_LISTED and is_manual and all(map(has_whole_bytes, operands))):
+        return [*exchange(verb, config, operands, results, platform=platform)], lambda done: done
+
+    def finish(in_flight: list[jax.Array]) -> Arrays:
+        # The operands stay alive until here. Neither half may be dropped or merged without the other.
+        aliases = {idx: idx for idx in range(len(in_flight))}
+        target, arrays = f"moeway_{platform}_finish", [*in_flight, *operands]
+        return custom_call(target, arrays, results, aliases=aliases, has_side_effect=True)
+
+    start = per_device(functools.partial(_call, platform, True))
+    return [*start(verb, config, operands, results)], finish
 
 
-def _members(platform: str, device: Device) -> jax.Array:
-    """The PE number of each device of the mesh."""
-    # With an operand, XLA shares the call and its gather between the verbs of a computation.
-    return _gather(jax.ffi.ffi_call(f"moeway_{platform}_pe", _NUMBER)(device.place), device)
+def _call(
+    platform: str, is_beside: bool, verb: Verb, device: Device, operands: Arrays, results: Types
+) -> Arrays:
+    if platform == "emulated":
+        # It takes all that the call takes, so that XLA merges tickets only if it merges calls.
+        draw = jax.ffi.ffi_call("moeway_emulated_ticket", _NUMBER, has_side_effect=is_beside)
+        ticket = draw(*operands, config=device.packed_config, verb=verb)
+        operands = [*operands, _gather(ticket, device)]
+    if not members.CAN_BE_LISTED:
+        # With an operand, XLA shares the call and its gather between the verbs of a computation.
+        table = _gather(jax.ffi.ffi_call(f"moeway_{platform}_pe", _NUMBER)(device.place), device)
+        return device.call(f"moeway_{platform}_{verb}", [table, *operands], results)
+    attributes = {"positions": members.positions(device.mesh_axes), "beside": [is_beside]}
+    target = f"moeway_{platform}_listed_{verb}"
+    return device.call(target, operands, results, attributes=attributes, has_side_effect=is_beside)
 
 
 def _gather(number: jax.Array, device: Device) -> jax.Array:

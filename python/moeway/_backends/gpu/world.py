@@ -92,6 +92,8 @@ def _attempt() -> str | None:
     directory = private.KeyValueStore(prefix) if len(own) < len(everyone) else None
     reason, hosts = _native.rocm_connect(own, len(everyone), directory)
     _pes.update({everyone[idx]: (host, hosts[:idx].count(host)) for idx, host in enumerate(hosts)})
+    own_hosts = {hosts[idx] for _, idx, _ in own if hosts}
+    _native.rocm_set_numbers({gpu.id: pe for gpu, (host, pe) in _pes.items() if host in own_hosts})
     _outcome[:] = [reason]
     return reason
 
@@ -100,9 +102,12 @@ def set_blocking(blocking: bool) -> None:
     """Makes each call wait for its kernels and raise its own error, as on the CPU.
 
     It is slow, and meant for finding the call at fault. All processes must agree on it.
-    `MOEWAY_GPU_BLOCKING=1` gives the starting value.
+    `MOEWAY_GPU_BLOCKING=1` gives the starting value. A change makes JAX compile its functions
+    again, since a call that is recorded in one of XLA's command buffers cannot wait.
     """
-    _native.rocm_set_blocking(blocking)
+    if blocking != _native.rocm_is_blocking():
+        _native.rocm_set_blocking(blocking)
+        jax.clear_caches()
 
 
 def check() -> None:
@@ -114,4 +119,4 @@ def check() -> None:
     _native.rocm_settle()
 
 
-set_blocking(os.environ.get("MOEWAY_GPU_BLOCKING", "0") not in ("", "0"))
+_native.rocm_set_blocking(os.environ.get("MOEWAY_GPU_BLOCKING", "0") not in ("", "0"))

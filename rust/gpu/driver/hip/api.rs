@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::sync::OnceLock;
 
 use hip_sys::hiprt::{
-    self, hipDeviceAttribute_t, hipError_t, hipFunction_t, hipIpcMemHandle_t, hipMemcpyKind,
-    hipModule_t, hipStream_t,
+    self, hipDeviceAttribute_t, hipError_t, hipEvent_t, hipFunction_t, hipIpcMemHandle_t,
+    hipMemcpyKind, hipModule_t, hipStream_t, hipStreamCaptureStatus,
 };
 use libloading::os::unix::{self, RTLD_LOCAL, RTLD_NOW};
 use parking_lot::Mutex;
@@ -27,6 +27,8 @@ pub const HOST_MALLOC_COHERENT: c_uint = 0x1 | 0x2 | 0x4000_0000;
 pub const IPC_LAZY_PEER_ACCESS: c_uint = 1;
 /// `hipStreamNonBlocking`.
 pub const STREAM_NON_BLOCKING: c_uint = 1;
+/// `hipEventDisableTiming`.
+pub const EVENT_WITHOUT_TIMING: c_uint = 2;
 
 /// The first release with uncached device memory, as `hipRuntimeGetVersion` counts. It serves
 /// symmetric memory without JAX, whose plugin needs ROCm 7.
@@ -95,7 +97,14 @@ api! {
     hipMemsetD32Async(*mut c_void, c_int, usize, hipStream_t);
     hipMemcpyAsync(*mut c_void, *const c_void, usize, hipMemcpyKind, hipStream_t);
     hipStreamCreateWithFlags(*mut hipStream_t, c_uint);
+    hipDeviceGetStreamPriorityRange(*mut c_int, *mut c_int);
+    hipStreamCreateWithPriority(*mut hipStream_t, c_uint, c_int);
     hipStreamDestroy(hipStream_t);
+    hipStreamIsCapturing(hipStream_t, *mut hipStreamCaptureStatus);
+    hipStreamWaitEvent(hipStream_t, hipEvent_t, c_uint);
+    hipEventCreateWithFlags(*mut hipEvent_t, c_uint);
+    hipEventRecord(hipEvent_t, hipStream_t);
+    hipEventDestroy(hipEvent_t);
     hipStreamSynchronize(hipStream_t);
     hipModuleLoadData(*mut hipModule_t, *const c_void);
     hipModuleUnload(hipModule_t);

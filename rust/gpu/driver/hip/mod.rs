@@ -13,7 +13,7 @@ pub use api::{Library, library};
 pub use device::Device;
 pub use memory::{Caching, DeviceMemory, ImportedMemory, IpcHandle, Pinned};
 pub use module::{Function, Grid, Module, find_global};
-pub use stream::{OwnedStream, Stream};
+pub use stream::{Event, OwnedStream, Stream};
 
 /// The lanes of a wave, as in native/include/moeway/arch/amdgcn.h.
 pub const LANES: usize = 64;

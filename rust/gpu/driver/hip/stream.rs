@@ -1,10 +1,10 @@
-//! Streams, and the copies that are queued on them.
+//! Streams, the events between them, and the copies that are queued on them.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr;
 
-use hip_sys::hiprt::{hipMemcpyKind, hipStream_t};
+use hip_sys::hiprt::{hipEvent_t, hipMemcpyKind, hipStream_t};
 
 use super::{Device, api, library};
 use crate::{Error, Result, hip};
@@ -54,6 +54,28 @@ impl Stream<'_> {
     pub fn synchronize(self) -> Result<()> {
         // SAFETY: the stream is alive.
         unsafe { hip!(self.device, hipStreamSynchronize(self.raw())) }
+    }
+
+    /// Whether its work is being recorded in a graph, and does not run now.
+    pub fn is_recording(self) -> Result<bool> {
+        // HIP has no recordings of the default stream, and fails if it is asked during another.
+        let (mut status, is_default) = (0_u32, self.handle == 0);
+        if !is_default {
+            let status = (&raw mut status).cast();
+            // SAFETY: the stream is alive, and the call writes one enum of this size.
+            unsafe { hip!(self.device, hipStreamIsCapturing(self.raw(), status)) }?;
+        }
+        Ok(status != 0)
+    }
+
+    /// Makes its later work wait for the work that `other` has now. The host does not wait.
+    pub fn follow(self, other: Stream<'_>, event: &mut Event) -> Result<()> {
+        let event = event.handle as hipEvent_t;
+        // SAFETY: the streams and the event are alive, and nobody else records the event.
+        unsafe {
+            hip!(other.device, hipEventRecord(event, other.raw()))?;
+            hip!(self.device, hipStreamWaitEvent(self.raw(), event, 0))
+        }
     }
 
     /// Queues the zeroing of `num_bytes` at `to`.
@@ -127,11 +149,34 @@ impl OwnedStream {
         let (mut handle, flags) = (ptr::null_mut(), api::STREAM_NON_BLOCKING);
         // SAFETY: the call writes one pointer.
         unsafe { hip!(device, hipStreamCreateWithFlags(&mut handle, flags)) }?;
-        Ok(Self(Stream {
+        Ok(Self::owning(device, handle))
+    }
+
+    /// Creates one of the highest priority. HIP has few hardware queues for each priority, and on
+    /// those of XLA's many streams it could wait behind any of their kernels.
+    pub fn urgent(device: Device) -> Result<Self> {
+        let (mut handle, flags) = (ptr::null_mut(), api::STREAM_NON_BLOCKING);
+        let (mut lowest, mut highest) = (0, 0);
+        // SAFETY: the first call writes two integers, and the second one pointer.
+        unsafe {
+            hip!(
+                device,
+                hipDeviceGetStreamPriorityRange(&mut lowest, &mut highest)
+            )?;
+            hip!(
+                device,
+                hipStreamCreateWithPriority(&mut handle, flags, highest)
+            )?;
+        }
+        Ok(Self::owning(device, handle))
+    }
+
+    fn owning(device: Device, handle: hipStream_t) -> Self {
+        Self(Stream {
             device,
             handle: handle as usize,
             owner: PhantomData,
-        }))
+        })
     }
 
     /// Borrows it.
@@ -145,5 +190,32 @@ impl Drop for OwnedStream {
         let (device, handle) = (self.0.device, self.0.raw());
         // SAFETY: the stream is ours, and every borrow of it has ended.
         let _ = unsafe { hip!(device, hipStreamDestroy(handle)) };
+    }
+}
+
+/// What [`Stream::follow`] marks a stream with.
+pub struct Event {
+    device: Device,
+    handle: usize,
+}
+
+impl Event {
+    /// Creates an event for the streams of `device`.
+    pub fn new(device: Device) -> Result<Self> {
+        let (mut handle, flags) = (ptr::null_mut(), api::EVENT_WITHOUT_TIMING);
+        // SAFETY: the call writes one pointer.
+        unsafe { hip!(device, hipEventCreateWithFlags(&mut handle, flags)) }?;
+        Ok(Self {
+            device,
+            handle: handle as usize,
+        })
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        let (device, handle) = (self.device, self.handle as hipEvent_t);
+        // SAFETY: the event is ours, and HIP keeps it for as long as a stream needs it.
+        let _ = unsafe { hip!(device, hipEventDestroy(handle)) };
     }
 }

@@ -1,0 +1,56 @@
+// The dot product of two rows, in the order of the CPU back end.
+//
+// Element i is added to partial sum i % 512, and the partial sums are then folded in halves. That
+// is how one wave holds them: eight to a lane.
+#pragma once
+
+#include "../common/rows.h"
+
+namespace moeway {
+
+// The result is valid in lane 0. `seen(values, share)` gets each share of `x` on the way.
+template <class F, class Seen>
+MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width, Seen seen) {
+  constexpr u32 kInFlight = sizeof(typename F::Wide) == 4 ? 2 : 1;
+  typename F::Wide partial[kPerLane] = {};
+  for (u32 step = 0; step < Share::num_steps(width); step += kInFlight) {
+    Plain<F> ours[kInFlight], theirs[kInFlight];
+    MOEWAY_UNROLL
+    for (u32 j = 0; j < kInFlight; ++j) {
+      theirs[j].load(row, Share(width, step + j));
+      ours[j].load(x, Share(width, step + j));
+    }
+    MOEWAY_UNROLL
+    for (u32 j = 0; j < kInFlight; ++j) {
+      const Share share(width, step + j);
+      MOEWAY_UNROLL
+      for (u32 i = 0; i < kPerLane; ++i) {
+        if (i < share.count) partial[i] = fused(ours[j].get(i), theirs[j].get(i), partial[i]);
+      }
+      seen(ours[j], share);
+    }
+  }
+
+  // Lanes past the end of a short row hold zeros, which change no sum but that of a negative zero.
+  for (u32 distance = kLanes / 2; distance > 0; distance /= 2) {
+    const bool is_empty = distance * kPerLane >= width;
+    MOEWAY_UNROLL
+    for (u32 i = 0; i < kPerLane; ++i) {
+      partial[i] += is_empty ? 0 : from_lane(partial[i], lane_idx() ^ distance);
+    }
+  }
+  return ((partial[0] + partial[4]) + (partial[2] + partial[6])) +
+         ((partial[1] + partial[5]) + (partial[3] + partial[7]));
+}
+
+// Lane 0 writes a product as entry `at` of an array of its own type.
+template <class Wide>
+MOEWAY_DEVICE void store_product(u8* array, u64 at, Wide product) {
+  if (lane_idx() != 0) return;
+  if constexpr (sizeof(Wide) == 4) reinterpret_cast<u32*>(array)[at] = F32::narrow(product);
+  if constexpr (sizeof(Wide) == 8) reinterpret_cast<u64*>(array)[at] = F64::narrow(product);
+}
+
+MOEWAY_DEVICE u32 product_bytes(Real real) { return real == Real::F64 ? 8 : 4; }
+
+}  // namespace moeway

@@ -1,0 +1,221 @@
+// How a verb that moves rows runs as one kernel.
+//
+// 1. Each rank checks its routing, and pushes its *orders*: for each token, the rows that it has on
+//    each rank. Its note follows them.
+// 2. It pushes rows, a tile at a time, and signals each tile.
+// 3. It takes in each tile that all ranks have signalled, between the tiles that it sends.
+//
+// So the local copies and sums run while the links are busy. Whatever a peer waits for is a task
+// that any block may claim, and a block waits for a tile only once all of those are taken. So no
+// grid has to be resident all at once, and none can deadlock.
+#pragma once
+
+#include "../common/blockwise.h"
+#include "routing.h"
+
+namespace moeway {
+
+// Which of a token's kept slots make an order.
+enum class Ordering { EachSlot, EachRow, EachRowWithItsWeights };
+
+// One rank's view of a round.
+struct Round {
+  const RowsArgs& args;
+  const Team& team;
+
+  MOEWAY_DEVICE u32 num_tokens() const { return args.tokens.end - args.tokens.begin; }
+  MOEWAY_DEVICE const Slot* slots_of(u32 token) const {
+    return args.routing.slots + u64(token) * args.routing.top_k;
+  }
+
+  // The bytes of a row in the round's window, and where that starts in a row of an array.
+  MOEWAY_DEVICE u64 window_bytes(const Payload& payload) const {
+    return saturating_sub(min(args.bytes.end, payload.row_bytes), args.bytes.begin);
+  }
+  template <class Byte>
+  MOEWAY_DEVICE Byte* row_of(const Payload& payload, Byte* array, u32 row) const {
+    return array + row * payload.row_bytes + args.bytes.begin;
+  }
+
+  // The position of a rank's token among those of all ranks in the round.
+  MOEWAY_DEVICE u64 index_of(u32 rank, u32 token) const {
+    return u64(rank) * num_tokens() + (token - args.tokens.begin);
+  }
+  MOEWAY_DEVICE u8* staged(const Payload& payload, u32 on_rank, u64 index) const {
+    return team.staging(on_rank) + payload.staged_offset + index * payload.staged_row_bytes;
+  }
+
+  // What a token of `rank` asks of `on_rank`, in the order of k.
+  MOEWAY_DEVICE u32* num_orders_at(u32 on_rank, u32 rank, u32 token) const {
+    return reinterpret_cast<u32*>(team.staging(on_rank) + args.counts_offset) +
+           index_of(rank, token);
+  }
+  MOEWAY_DEVICE Order* orders_at(u32 on_rank, u32 rank, u32 token) const {
+    return reinterpret_cast<Order*>(team.staging(on_rank) + args.orders_offset) +
+           index_of(rank, token) * args.routing.top_k;
+  }
+  MOEWAY_DEVICE u32 num_orders(u32 rank, u32 token) const {
+    return *num_orders_at(team.rank(), rank, token);
+  }
+  MOEWAY_DEVICE const Order* orders(u32 rank, u32 token) const {
+    return orders_at(team.rank(), rank, token);
+  }
+
+  // A row that stays on its rank unchanged is read where it lies.
+  MOEWAY_DEVICE bool is_staged(const Payload& payload, u32 other_rank) const {
+    return other_rank != team.rank() || payload.wire != Wire::None;
+  }
+};
+
+template <class Wide>
+MOEWAY_DEVICE Wide weight_of(const Order& order) {
+  return bit_cast<Wide>(Unsigned<sizeof(Wide)>(order.weight));
+}
+
+// The bits of the weight in the order that slot `k` makes.
+template <class Wide>
+MOEWAY_DEVICE u64 ordered_weight(const Round& round, Ordering ordering, u32 token, u32 k) {
+  const u32 top_k = round.args.routing.top_k;
+  const Wide* weights = static_cast<const Wide*>(round.args.weights);
+  const Slot* slots = round.slots_of(token);
+  Wide weight = weights ? weights[u64(token) * top_k + k] : 1;
+  if (weights && ordering == Ordering::EachRowWithItsWeights) {
+    weight = 0;
+    for (u32 later = k; later < top_k; ++later) {
+      if (slots[later] == slots[k]) weight += weights[u64(token) * top_k + later];
+    }
+  }
+  return bit_cast<Unsigned<sizeof(Wide)>>(weight);
+}
+
+// A thread for each token and rank.
+MOEWAY_DEVICE void send_orders(Crew crew, const Round& round, Ordering ordering) {
+  const Routing& routing = round.args.routing;
+  const Team& team = round.team;
+  for_each_thread(crew, round.num_tokens() * team.num_ranks(), [&](u32 i) {
+    const u32 to = i / round.num_tokens(), token = round.args.tokens.begin + i % round.num_tokens();
+    const Slot* slots = round.slots_of(token);
+    u32 count = 0;
+    for (u32 k = 0; k < routing.top_k && token < routing.num_tokens; ++k) {
+      if (u32(slots[k].rank) != to || !is_kept(team, routing, slots[k])) continue;
+      if (ordering != Ordering::EachSlot && !is_first_of_its_row(slots, k)) continue;
+      const u64 weight = round.args.payloads[0].real == Real::F64
+                             ? ordered_weight<double>(round, ordering, token, k)
+                             : ordered_weight<float>(round, ordering, token, k);
+      store_streaming(round.orders_at(to, team.rank(), token) + count++,
+                      bit_cast<Bytes16>(Order{u32(slots[k].row), k, weight}));
+    }
+    store_streaming(round.num_orders_at(to, team.rank(), token), count);
+  });
+}
+
+// A strip of the rows of some tokens. Every rank cuts a round in the same way.
+class Tile {
+ public:
+  MOEWAY_DEVICE Tile(const Round& round, u32 index) : round_(round), index_(index) {}
+
+  MOEWAY_DEVICE u32 index() const { return index_; }
+
+  // Calls `body(token, unit)` on a wave for each of this rank's tokens, and each unit of
+  // `unit_bytes` in the strip. Units count from the start of the round's window.
+  template <class Body>
+  MOEWAY_DEVICE void for_each_own(const Payload& payload, u64 unit_bytes, Body body) const {
+    const u32 end = min(end_token(), round_.args.routing.num_tokens);
+    const Window units = strip(payload, unit_bytes);
+    for_each_wave(one_block(), saturating_sub(end, first_token()), units.end - units.begin,
+                  [&](u32 i, u32 unit) { body(first_token() + i, units.begin + unit); });
+  }
+
+  // The same for the tokens of all ranks that have orders here: `body(rank, token, count, unit)`.
+  template <class Body>
+  MOEWAY_DEVICE void for_each_ordered(const Payload& payload, u64 unit_bytes, Body body) const {
+    const Window units = strip(payload, unit_bytes);
+    const u32 num_tokens = (end_token() - first_token()) * round_.team.num_ranks();
+    for_each_wave(one_block(), num_tokens, units.end - units.begin, [&](u32 i, u32 unit) {
+      const u32 rank = i % round_.team.num_ranks();
+      const u32 token = first_token() + i / round_.team.num_ranks();
+      const u32 count = uniform(round_.num_orders(rank, token));
+      if (count != 0) body(rank, token, count, units.begin + unit);
+    });
+  }
+
+  // The unit of a kernel that takes each row as a whole. Its tiles have one strip.
+  static constexpr u64 kWholeRow = 0;
+
+ private:
+  MOEWAY_DEVICE u32 first_token() const {
+    return round_.args.tokens.begin + index_ / round_.args.num_strips * round_.args.tile_tokens;
+  }
+  MOEWAY_DEVICE u32 end_token() const {
+    return min<u64>(u64(first_token()) + round_.args.tile_tokens, round_.args.tokens.end);
+  }
+
+  MOEWAY_DEVICE Window strip(const Payload& payload, u64 unit_bytes) const {
+    if (unit_bytes == kWholeRow) return {0, 1};
+    const u64 begin = index_ % round_.args.num_strips * round_.args.strip_bytes;
+    const u64 end = min(begin + round_.args.strip_bytes, round_.window_bytes(payload));
+    return {begin / unit_bytes, ceil_div(max(begin, end), unit_bytes)};
+  }
+
+  const Round& round_;
+  u32 index_;
+};
+
+// The first step, whose note is for `meeting`. Returns false if a fault has ended the round.
+MOEWAY_DEVICE bool prepare(const Round& round, Ordering ordering, Meeting meeting) {
+  const Team& team = round.team;
+  const Routing& routing = round.args.routing;
+  if (meeting == kSecond) {
+    if (block_idx() == 0) team.post(kFirst, {});
+    if (!team.await(kFirst)) return false;
+  }
+  if (team.absent()) return false;
+  const u32 most = max(routing.capacity, routing.max_tokens * max(routing.top_k, team.num_ranks()));
+  const u32 num_tasks = uniform(min(most / block_threads() + 1, grid_blocks()));
+  for (u32 task; (task = team.claim(kPreparing)) < num_tasks;) {
+    check_routing({task, num_tasks}, team, routing, round.args.payloads[0].num_rows);
+    send_orders({task, num_tasks}, round, ordering);
+    if (team.prepared_last(num_tasks)) team.post(meeting, routing_fault(team));
+  }
+  return true;
+}
+
+// Runs a round of a `Verb`, which has these members:
+//
+//   ordering(round)        which slots make an order
+//   kSendsOnOrder          whether `send` reads the orders of other ranks
+//   send(round, tile)      pushes this rank's part of a tile
+//   receive(round, tile)   takes in what all ranks have pushed
+//   fail(round)            marks the results, in one block
+template <class Verb>
+MOEWAY_DEVICE void run_tiles(const RowsArgs& arguments) {
+  const RowsArgs& args = keep(arguments);
+  const Team team(args.call);
+  const Round round = {args, team};
+  const Meeting meeting = team.is_whole_world() ? kFirst : kSecond;
+
+  bool goes_on = prepare(round, Verb::ordering(round), meeting);
+  bool has_met = false, is_sending = true;
+  for (u32 next = block_idx(); goes_on;) {
+    const bool must_meet = Verb::kSendsOnOrder || meeting == kSecond || !is_sending;
+    if (!has_met && (must_meet || team.has_met(meeting))) {
+      has_met = goes_on = team.await(meeting);
+    } else if (has_met && next < uniform(args.num_tiles) && team.has_heard(next, !is_sending)) {
+      Verb::receive(round, Tile(round, per_lane(next)));
+      next += grid_blocks();
+    } else if (!is_sending) {
+      goes_on = false;
+    } else if (const u32 tile = team.claim(kSending); tile < uniform(args.num_tiles)) {
+      Verb::send(round, Tile(round, per_lane(tile)));
+      team.signal(tile);
+    } else {
+      is_sending = false;
+    }
+  }
+
+  if (!team.is_last_block()) return;
+  if (team.has_failed()) Verb::fail(round);
+  team.conclude();
+}
+
+}  // namespace moeway
