@@ -110,12 +110,45 @@ fn check_round_trip(config: Config, ids: &[Vec<i32>], width: usize) {
         garbage([num_tokens, 2]),
     );
     let (sums, dots) = (sums.unwrap(), dots.unwrap());
+    let by_rank = call(
+        "combine",
+        Config {
+            rounds_twice: true,
+            ..config
+        },
+        |r| with(r, vec![rows_of(r)]),
+        garbage([num_tokens, width]),
+    );
+    let weights = Array::of(F32, &[num_tokens, 2], &vec![3.0_f32; 2 * num_tokens]);
+    let multiplied = call(
+        "dispatch",
+        Config {
+            weighted: true,
+            with_products: true,
+            ..config
+        },
+        |r| with(r, vec![&weights, &xs[r], rows_of(r)]),
+        || {
+            [&[capacity, width][..], &[capacity]]
+                .map(|dims| Array::garbage::<f32>(F32, dims))
+                .into()
+        },
+    );
+    let (by_rank, multiplied) = (by_rank.unwrap(), multiplied.unwrap());
 
     for (rank, [source, slots]) in tables.iter().enumerate() {
         let received = rows_of(rank).values::<f32>().chunks(width);
         for (row, source) in received.zip(source.values::<i32>()) {
             assert!(row.iter().all(|&value| value == (source + 1) as f32));
         }
+        let product = |source: &i32| (source + 1).pow(2) as f32 * width as f32;
+        let products = Vec::from_iter(source.values::<i32>().iter().map(product));
+        assert_eq!(multiplied[rank][1].values::<f32>(), products);
+        // Small whole numbers have the same sum in any order.
+        assert_eq!(
+            by_rank[rank][0].values::<f32>(),
+            sums[rank][0].values::<f32>()
+        );
         for (token, &[first, second]) in slots.values::<[[i32; 2]; 2]>().iter().enumerate() {
             let (value, kept) = (
                 number(rank, token),

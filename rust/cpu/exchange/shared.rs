@@ -35,6 +35,8 @@ pub struct Shared {
     pub addresses: Vec<Address>,
     /// Whether every rank has passed a placeholder for its routing, so that no rows can be found.
     pub is_void: bool,
+    /// Whether each rank sums its rows for the others, as a relay does for other hosts.
+    pub sums_for_neighbours: bool,
     /// Each other peer of this host, and the offset of the counter of its loan.
     lenders: Vec<(usize, usize)>,
 }
@@ -48,7 +50,16 @@ impl Shared {
             team.clone(),
             meeting.peers.iter().copied().filter(is_neighbour).collect(),
         );
-        let words = catch_panic(|| write_parcels(terms, parts, heap.own(), &loan));
+        // A relay replies with one sum, which is a rank's only if each process of the host has one.
+        let num_peers = meeting.peers.len();
+        let sums_for_neighbours = terms.verb == Verb::Combine
+            && terms.config.rounds_twice
+            && num_peers == terms.config.num_devices()
+            && num_peers == loan.readers.len() + 1;
+        // Relays reply to a combine, so none of its rows is copied unless neighbours read them.
+        let is_read = matches!(terms.verb, Verb::Route | Verb::Dispatch)
+            || !(loan.readers.is_empty() || sums_for_neighbours);
+        let words = catch_panic(|| write_parcels(terms, parts, heap.own(), &loan, is_read));
         let record = Record {
             rank: terms.config.place(parts[0].mesh_idx).to_string(),
             terms: (words.as_ref().map(|_| describe(terms, parts))).map_err(Error::to_string),
@@ -60,6 +71,7 @@ impl Shared {
             loan,
             addresses: Vec::new(),
             is_void: false,
+            sums_for_neighbours,
             lenders: Vec::new(),
         })
     }
@@ -156,17 +168,16 @@ fn segment_of(heap: &Heap, peer: usize) -> Result<&Segment> {
 
 /// Gives the words of the record: the loan's counter, the checksum of the routings, whether any of
 /// them is more than a placeholder, and then the position in the mesh, the offset and the largest
-/// size of each parcel.
+/// size of each parcel. Unless the offer `is_read` by other processes, the parcels hold no rows.
 fn write_parcels(
     terms: &Terms,
     parts: &[Part<'_>],
     own: &Segment,
     loan: &Loan,
+    is_read: bool,
 ) -> Result<Vec<usize>> {
     let participants = local::participants(terms, parts)?;
     let here = BTreeSet::from_iter(parts.iter().map(|part| part.mesh_idx));
-    // The rows of a combine stay on their host, so a process that is alone there copies none.
-    let is_read = !loan.readers.is_empty() || matches!(terms.verb, Verb::Route | Verb::Dispatch);
     let (mut words, mut parcels) = (Vec::<usize>::new(), Vec::new());
     for participant in &participants {
         let mut add = || {

@@ -6,6 +6,9 @@
 //! - In route and dispatch, the ranks of that host read the parcel in place.
 //! - In combine and the weight gradient, the rows stay on their host, and the relay [`replies`].
 //!
+//! A combine that rounds twice, on one host with a process for each rank, takes each process for a
+//! host. One row then comes back from each rank.
+//!
 //! A relay first makes room for the parcels, and tells their senders where it is. No process waits
 //! for a message before it has done that, and none waits for a reply before it has answered its own
 //! senders. Processes take the expert groups in the same order. So the waits of a call form no
@@ -80,9 +83,10 @@ impl<'a> Crossing<'a> {
         let team = &*shared.meeting.team;
         let first = readers.start;
         let addresses = &shared.addresses[readers];
-        let hosts = addresses
-            .iter()
-            .map(|address| Ok(team.heap().card(address.peer)?.host));
+        let hosts = addresses.iter().map(|&Address { peer, .. }| {
+            let process = shared.sums_for_neighbours.then_some(peer);
+            Ok((team.heap().card(peer)?.host, process))
+        });
         let topology = Topology::new(hosts.collect::<Result<Vec<_>>>()?);
         let host = topology.host_of(own.mesh_idx - first);
         Ok(Self {

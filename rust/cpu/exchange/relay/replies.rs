@@ -8,7 +8,7 @@ use super::{Crossing, Topic};
 use crate::core::codec::Codec;
 use crate::core::plan::{NOWHERE, Slot};
 use crate::core::tensor::{Shape, Tensor, TensorMut, cast};
-use crate::core::verb::{Verb, float};
+use crate::core::verb::{Terms, Verb, float};
 use crate::cpu::exchange::local::Rank;
 use crate::cpu::exchange::parcel::{self, CHUNK_BYTES, Parcel};
 use crate::cpu::kernels::element::{Element, Sum};
@@ -48,6 +48,7 @@ fn reply_rows<'a>(like: &Participant<'_>, shape: &'a Shape, bytes: &'a [u8]) -> 
 
 /// Makes the call of `like` on `offers`, with other operands in place of its first ones per token.
 fn compute(
+    terms: &Terms,
     like: &Participant<'_>,
     per_token: &[Tensor<'_>],
     offers: &[Offer<'_>],
@@ -55,7 +56,7 @@ fn compute(
 ) -> Result<()> {
     let (mut operands, results) = (like.operands.clone(), vec![result]);
     operands[1..][..per_token.len()].copy_from_slice(per_token);
-    let participant = Participant::new(like.terms, like.mesh_idx, &operands, &results)?;
+    let participant = Participant::new(terms, like.mesh_idx, &operands, &results)?;
     let mut tasks = Tasks::default();
     participant.pull(offers, results, &mut tasks)?;
     tasks.run()
@@ -139,6 +140,9 @@ impl Crossing<'_> {
         let slots = self.only_here(parcel.arrays[0].bytes)?;
         let mut arrays = parcel.arrays.clone();
         arrays[0].bytes = bytemuck::cast_slice(&slots);
+        // Whether single rows are quantised is up to the offers. A sum is, once, as it is sent.
+        let mut terms = like.terms.clone();
+        terms.config.wire = None;
         let (row_bytes, num_tokens) = (result.row_bytes()?, parcel.numbers.len());
         let chunk_len = CHUNK_BYTES.div_ceil(row_bytes.max(1));
         let mut room = vec![0_u64; (chunk_len.min(num_tokens) * row_bytes).div_ceil(8)];
@@ -153,6 +157,7 @@ impl Crossing<'_> {
             let shape = &result.with_rows(len);
             let bytes = &mut bytemuck::cast_slice_mut(&mut room)[..len * row_bytes];
             compute(
+                &terms,
                 like,
                 &Vec::from_iter(operands),
                 offers,
@@ -209,7 +214,7 @@ impl Crossing<'_> {
                 replaced.iter().for_each(|&idx| weights[idx] = Sum::ONE);
                 operand.bytes = bytemuck::cast_slice(&weights);
             }
-            compute(own, &operands, &offers, result)
+            compute(own.terms, own, &operands, &offers, result)
         })
     }
 
@@ -223,7 +228,7 @@ impl Crossing<'_> {
     ) -> Result<()> {
         let (mut table, slots) = (own.operands[1], self.only_here(own.operands[1].bytes)?);
         table.bytes = bytemuck::cast_slice(&slots);
-        compute(own, &[table], offers, TensorMut { shape, bytes })?;
+        compute(own.terms, own, &[table], offers, TensorMut { shape, bytes })?;
         for (_, rows) in replies {
             for &token in rows.numbers.unwrap_or_default() {
                 // Each host leaves all bits of the other hosts' products zero.
