@@ -64,5 +64,5 @@ def test_a_ranks_sum_is_rounded_before_it_is_added_through_moe():
 
 @pytest.mark.once
 def test_an_unknown_rounding_is_refused():
-    with pytest.raises(ValueError, match="rounding must be .*'twice'.*thrice"):
+    with pytest.raises(ValueError, match=r"rounding must be .*'twice'.*thrice"):
         harness.run(lambda *operands: model.layer(*operands, rounding="thrice"), *model.operands(0))

@@ -12,6 +12,7 @@ from jax._src.lax.parallel import ragged_all_to_all_p
 from jax.interpreters import mlir
 
 from moeway._backends import xla
+from moeway._backends.xla import slices
 from moeway._jax.compat import usual_promotion
 
 #: What fills the result of a call that XLA leaves undefined.
@@ -51,4 +52,6 @@ def install_primitive():
 def pytest_configure():
     install_primitive()
     real = xla.for_platform
-    xla.for_platform = lambda *args: functools.partial(real(*args), ragged=True)
+    xla.for_platform = lambda *args: functools.partial(real(*args), ragged=True, on_gpus=True)
+    # The rows of tests are too short to be cut otherwise.
+    slices.WITHIN_A_PROCESS = slices.Slicing(min_bytes=1, max_per_peer=3)

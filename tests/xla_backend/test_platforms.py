@@ -14,9 +14,9 @@ from xla_backend import stand_in
 
 import moeway
 from moeway._backends import lowering, xla
-from moeway._backends.xla import faults
+from moeway._backends.xla import faults, slices
 from moeway._cli import doctor_xla as doctor
-from support import harness, inputs, model, reference
+from support import WHOLE, harness, inputs, model, reference
 
 X, GOOD = np.ones((4, 3), np.float32), np.array([[0], [1], [0], [1]], np.int32)
 BAD_ID, TOO_MANY = (
@@ -126,6 +126,53 @@ def test_wide_experts_are_fetched_in_strips_on_the_ragged_path(monkeypatch):
     program = harness.Program(functools.partial(model.layer, spares=2, backend="xla"))
     got = jax.jit(model.with_gradients(program.mapped))(x, ids, weights, experts)
     model.assert_close(got, model.with_gradients(model.dense)(x, ids, weights, experts))
+
+
+def ragged_exchanges(**options):
+    """The width in words and the number of slices of each, in a layer's two passes."""
+    layer = model.with_gradients(functools.partial(model.layer, backend="xla", **options))
+    mapped = jax.shard_map(
+        layer, mesh=harness.mesh(ep=4).abstract_mesh, in_specs=P("ep"), out_specs=P("ep")
+    )
+    shapes = (4096, 512), (4096, 4), (4096, 4), (8, 512, 512)
+    operands = map(jax.ShapeDtypeStruct, shapes, ("float32", "int32", "float32", "float32"))
+    text = jax.jit(mapped).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+    call = r"@ragged_all_to_all.* : \(tensor<\d+x(?:(\d+)x)?\w+>, tensor<\w+>, tensor<(\d+)x"
+    return [(int(width or 1), int(count)) for width, count in re.findall(call, text)]
+
+
+@pytest.mark.parametrize(
+    ("options", "num_narrow"),
+    [({}, 1), *[({"rounding": "twice"}, 2), ({"gate_first": True}, 2)] * WHOLE],
+)
+def test_both_passes_of_a_layer_hold_four_ragged_exchanges_at_full_width(options, num_narrow):
+    exchanges = ragged_exchanges(**options)
+    # Each has a slice for every 16 KiB that a peer may get, up to 256.
+    assert [count >= 4 * 128 for width, count in exchanges if width >= 512] == [True] * 4
+    assert len(exchanges) == 4 + num_narrow
+
+
+def test_slices_are_few_where_each_is_a_send(monkeypatch):
+    def count(num_ranks, num_rows):
+        return slices.for_gpus(num_ranks).count(num_ranks, num_rows, row_bytes=14336)
+
+    assert (count(8, 32768), count(8, 256), count(8, 0), count(64, 32768)) == (128, 28, 1, 1)
+    monkeypatch.setattr(jax, "process_count", jax.device_count)
+    assert (count(8, 32768), count(8, 256)) == (8, 1)
+
+
+@pytest.mark.parametrize(
+    ("version", "value", "start"),
+    [((0, 9, 1), "", "none needed"), ((0, 11, 1), "false", "missing"), ((0, 12, 1), "true", "--")],
+)
+def test_the_doctor_names_the_flag_that_newer_jax_needs(monkeypatch, version, value, start):
+    flag = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "__version_info__", version)
+    monkeypatch.setenv("XLA_FLAGS", f"{flag}={value}")
+    advice = next(fact for label, fact in doctor.section() if label == "flags")
+    assert advice.startswith(start)
+    assert flag in advice
 
 
 def test_the_doctor_runs_a_layer_on_it(monkeypatch):

@@ -1,5 +1,7 @@
 """The XLA back end's section of `python -m moeway doctor`."""
 
+import os
+
 import jax
 import numpy as np
 from jax.sharding import Mesh
@@ -7,6 +9,19 @@ from jax.sharding import Mesh
 import moeway
 from moeway._backends.xla import ACCELERATORS
 from moeway._cli.doctor import Lines
+
+_FLAG = "--xla_gpu_allow_ragged_all_to_all_nccl_send_recv_fallback"
+_FIRST_JAX_WITH_FLAG = (0, 11, 1)
+
+
+def _flag_advice() -> str:
+    """What XLA needs before it turns a ragged exchange into sends and receives."""
+    needed = f"{_FLAG}=true in XLA_FLAGS, for a ragged exchange between processes"
+    if jax.__version_info__ < _FIRST_JAX_WITH_FLAG:
+        return f"none needed; from JAX {'.'.join(map(str, _FIRST_JAX_WITH_FLAG))}, put {needed}"
+    if {_FLAG, f"{_FLAG}=true", f"{_FLAG}=1"} & set(os.environ.get("XLA_FLAGS", "").split()):
+        return f"{_FLAG} is set"
+    return f"missing. This JAX needs {needed}"
 
 
 def section() -> Lines:
@@ -18,6 +33,8 @@ def section() -> Lines:
     else:
         yield "exchange", f"dense collectives, since {platform} has no ragged_all_to_all"
         yield "errors", "raised" if platform == "cpu" else "cannot be raised, so they give NaN"
+    if platform in ("gpu", "cuda", "rocm"):
+        yield "flags", _flag_advice()
 
     devices = jax.local_devices()
     x = np.arange(8 * len(devices), dtype=np.float32).reshape(-1, 2)

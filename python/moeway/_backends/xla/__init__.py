@@ -3,13 +3,14 @@
 import functools
 
 from moeway._backends.device import Arrays, Device, Types, per_device
-from moeway._backends.xla import faults, plan, rows
+from moeway._backends.xla import faults, plan, rows, slices
 from moeway._backends.xla.transport import Transport
 from moeway._config import Config, Verb
 from moeway._jax.compat import usual_promotion
 
 #: The platforms whose compiler has `ragged_all_to_all`, and that can call back into Python.
 ACCELERATORS = ("cuda", "rocm", "tpu")
+_GPUS = ("cuda", "rocm")
 
 
 @usual_promotion()
@@ -21,8 +22,10 @@ def exchange(
     *,
     ragged: bool,
     report: faults.Report,
+    on_gpus: bool = False,
 ) -> Arrays:
-    """Computes any of the primitives. `for_platform` fixes the two options."""
+    """Computes any of the primitives. `for_platform` fixes the options."""
+    slicing = slices.for_gpus(config.num_ranks) if on_gpus else slices.WHOLE
 
     def on_device(verb: Verb, device: Device, operands: Arrays, results: Types) -> Arrays:
         if verb in ("route", "verify"):
@@ -30,7 +33,7 @@ def exchange(
                 config, device, operands, report
             )
         source, slots, *arrays = operands
-        transport = Transport(config, ragged, device.place[0], source, slots)
+        transport = Transport(config, ragged, device.place[0], source, slots, slicing)
         compute = {"dispatch": rows.dispatch, "combine": rows.combine, "dot": rows.dot}[verb]
         if config.carries_experts and ragged:
             return rows.in_strips(compute, transport, arrays, results)
@@ -47,4 +50,5 @@ def for_platform(platform: str | None, can_call_back: bool) -> functools.partial
         report = faults.by_handler
     elif platform in ACCELERATORS and can_call_back:
         report = faults.by_callback
-    return functools.partial(exchange, ragged=platform in ACCELERATORS, report=report)
+    ragged, on_gpus = platform in ACCELERATORS, platform in _GPUS
+    return functools.partial(exchange, ragged=ragged, report=report, on_gpus=on_gpus)

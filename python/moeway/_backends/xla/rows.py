@@ -11,10 +11,12 @@ from moeway._backends.device import Arrays, Types
 from moeway._backends.xla import codec
 from moeway._backends.xla.indices import take
 from moeway._backends.xla.transport import Transport
-from moeway._config import FLOATS, accumulator
+from moeway._config import FLOATS, Wire, accumulator
 
 #: Up to this many terms of a sum are fused into one pass over its result.
 _UNROLL = 16
+#: XLA copies rows in vectors of up to this many int32, if those divide a row.
+_VECTOR_WORDS = 4
 #: The most bytes of experts that are packed for one exchange.
 _STRIP_BYTES = 1 << 27
 
@@ -23,38 +25,51 @@ def dispatch(transport: Transport, operands: Arrays, results: Types) -> Arrays:
     """The rows of each array, or of one array scaled by its weights."""
     config = transport.config
     out = [_blank(transport, result) for result in results]
-    moving = [idx for idx, result in enumerate(results) if math.prod(result.shape)]
+    arrays = results[:1] if config.weighted else results
+    moving = [idx for idx, result in enumerate(arrays) if math.prod(result.shape)]
     if transport.is_empty or not moving:
         return out
     payloads = [codec.encode(operands[config.weighted + idx], config.wire) for idx in moving]
-    gates = _gates(transport, operands[0]) if config.weighted else None
-    (payloads, gates), token_idx = transport.send((payloads, gates))
+    if config.weighted:
+        payloads[0], gates, token_idx = _send_gated(transport, payloads[0], operands[0])
+    else:
+        payloads, token_idx = transport.send(payloads)
 
+    in_use = transport.source >= 0
     for idx, parts in zip(moving, payloads, strict=True):
         result = results[idx]
         tokens = codec.decode(parts, config.wire, result)
-        if gates is not None:
-            rows = take(tokens, token_idx).astype(accumulator(result.dtype))
-            rows = rows * _row_weights(transport, gates, token_idx)[:, None]
+        if config.weighted:
+            tokens = take(tokens, token_idx).astype(accumulator(result.dtype))
+            rows = tokens * _row_weights(transport, gates, token_idx)[:, None]
             bits = codec.to_bits(rows.astype(result.dtype))
+            if config.with_products:
+                out[1] = jnp.where(in_use, _products(tokens, operands[2]), out[1])
         else:
             bits = take(codec.to_bits(tokens), token_idx)
         padding = codec.to_bits(out[idx].reshape(config.capacity, -1))
-        bits = jnp.where(transport.source[:, None] >= 0, bits, padding)
+        bits = jnp.where(in_use[:, None], bits, padding)
         out[idx] = codec.from_bits(bits, result.dtype).reshape(result.shape)
     return out
 
 
 def combine(transport: Transport, operands: Arrays, results: Types) -> Arrays:
     """The sum of each token's rows."""
-    config, slots, rows, (result,) = transport.config, transport.slots, operands[-1], results
+    config, rows, (result,) = transport.config, operands[-1], results
     if transport.is_empty or rows.size == 0:
         return [_blank(transport, result)]
-    wide = accumulator(rows.dtype)
-    rows, used = rows.reshape(config.capacity, -1), slots[..., 1] >= 0
-    weights = operands[0] if config.weighted else _first_of_its_row(slots).astype(wide)
-    if not config.weighted:
-        used &= weights != 0
+    rows, weights = rows.reshape(config.capacity, -1), operands[0] if config.weighted else None
+    total = (_sum_by_rank if config.rounding == "twice" else _sum_once)(transport, rows, weights)
+    return [jnp.where(transport.failed, jnp.nan, total).astype(result.dtype).reshape(result.shape)]
+
+
+def _sum_once(transport: Transport, rows: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """Each token's sum, with nothing rounded to the dtype of the rows."""
+    config, slots, wide = transport.config, transport.slots, accumulator(rows.dtype)
+    used = slots[..., 1] >= 0
+    if weights is None:
+        used &= _is_first(slots)
+        weights = used.astype(wide)
 
     # A dense exchange must allow for the worst case, where partial sums are often the smaller.
     sums_are_smaller = transport.num_tokens * wide.itemsize < transport.lane * rows.dtype.itemsize
@@ -66,30 +81,47 @@ def combine(transport: Transport, operands: Arrays, results: Types) -> Arrays:
             terms, mode="drop", wrap_negative_indices=False
         )
         partials = transport.swap(partials).reshape(config.num_ranks, transport.num_tokens, -1)
-        total = _sum_in_order(lambda rank: partials[rank], config.num_ranks)
+        return _sum_in_order(lambda rank: partials[rank], config.num_ranks)
+    parts, row_idx = transport.bring_back(codec.encode(rows, config.wire))
+    return _sum_rows(parts, config.wire, rows, jnp.where(used, row_idx, -1), weights)
+
+
+def _sum_by_rank(transport: Transport, rows: jax.Array, weights: jax.Array | None) -> jax.Array:
+    """Each token's sum, of one rounded sum from each rank that holds any of its rows.
+
+    A rank gathers the terms of its sums. On a GPU, a scatter would add them in no fixed order.
+    """
+    config, ranks = transport.config, transport.slots[..., :1]
+    if weights is None:
+        row_idx = transport.rows_by_token()
     else:
-        parts, row_idx = transport.bring_back(codec.encode(rows, config.wire))
-
-        def term(slot: jax.Array | int) -> jax.Array:
-            arrived = tuple(take(part, row_idx[:, slot]) for part in parts)
-            row = codec.decode(arrived, config.wire, result).astype(wide)
-            return jnp.where(used[:, slot, None], weights[:, slot, None] * row, 0)
-
-        total = _sum_in_order(term, slots.shape[1])
-    return [jnp.where(transport.failed, jnp.nan, total).astype(result.dtype).reshape(result.shape)]
+        gates, _ = transport.send(_gates(transport, weights))
+        row_idx = jnp.where(gates[..., 0] == transport.rank, gates[..., 1], -1)
+        weights = _weights_of(gates)
+    sums = _sum_rows((rows,), None, rows, row_idx, weights).astype(rows.dtype)
+    if config.wire:
+        # XLA would otherwise be free to quantise the sums as they were before the rounding.
+        sums = jax.lax.optimization_barrier(sums)
+    parts, sum_idx = transport.reply(codec.encode(sums, config.wire))
+    used = (ranks[..., 0] >= 0) & _is_first(ranks)
+    return _sum_rows(parts, config.wire, rows, jnp.where(used, sum_idx, -1), None)
 
 
 def dot(transport: Transport, operands: Arrays, results: Types) -> Arrays:
-    """Each token times each of its rows. The tokens go to the rows, and one number comes back."""
+    """Each token times each of its rows. The tokens go to the rows, and one number comes back,
+    unless a row is only one number."""
     (x, rows), (result,) = operands, results
     blank = _blank(transport, result)
     if transport.is_empty or rows.size == 0:
         return [blank]
-    (bits,), token_idx = transport.send(codec.encode(x, None))
-    tokens = codec.from_bits(take(bits, token_idx), x.dtype).astype(result.dtype)
-    products = (tokens * rows.reshape(tokens.shape).astype(result.dtype)).sum(1)
-    products, row_idx = transport.bring_back(products)
-    return [jnp.where(transport.slots[..., 1] >= 0, take(products, row_idx), blank)]
+    if rows.size == len(rows):
+        numbers, row_idx = transport.bring_back(rows.ravel().astype(result.dtype))
+        products = x.reshape(-1, 1).astype(result.dtype) * take(numbers, row_idx)
+    else:
+        (bits,), token_idx = transport.send(codec.encode(x, None))
+        tokens = codec.from_bits(take(bits, token_idx), x.dtype).astype(result.dtype)
+        products = take(*transport.bring_back(_products(tokens, rows)))
+    return [jnp.where(transport.slots[..., 1] >= 0, products, blank)]
 
 
 def in_strips(
@@ -136,20 +168,71 @@ def _gates(transport: Transport, weights: jax.Array) -> jax.Array:
     return jnp.concatenate([transport.slots, bits], -1)
 
 
+def _weights_of(gates: jax.Array) -> jax.Array:
+    bits, dtype = (
+        (gates[..., 2], jnp.float32) if gates.shape[2] == 3 else (gates[..., 2:], "float64")
+    )
+    return jax.lax.bitcast_convert_type(bits, dtype)
+
+
+def _send_gated(
+    transport: Transport, parts: tuple[jax.Array, ...], weights: jax.Array
+) -> tuple[tuple[jax.Array, ...], jax.Array, jax.Array]:
+    """`Transport.send` for encoded tokens and their gates. A ragged exchange costs a meeting of
+    the ranks however narrow it is, so there the gates travel at the end of the first part."""
+    gates = _gates(transport, weights)
+    if not transport.ragged:
+        (parts, gates), token_idx = transport.send((parts, gates))
+        return parts, gates, token_idx
+    (first, *rest), num_words = parts, gates[0].size
+    words = jnp.pad(gates.reshape(len(gates), -1), ((0, 0), (0, -num_words % _VECTOR_WORDS)))
+    joined = jnp.concatenate([first, words.view(first.dtype)], 1)
+    (joined, rest), token_idx = transport.send((joined, rest))
+    first, words = jnp.split(joined, [first.shape[1]], 1)
+    return (
+        (first, *rest),
+        words.view(jnp.int32)[:, :num_words].reshape(-1, *gates.shape[1:]),
+        token_idx,
+    )
+
+
 def _row_weights(transport: Transport, gates: jax.Array, token_idx: jax.Array) -> jax.Array:
     """For each row of the receive buffer, the sum of the weights of the slots that share it."""
     gates = take(gates, token_idx)
     row = jnp.arange(len(gates), dtype=jnp.int32)[:, None]
     here = (gates[..., 0] == transport.rank) & (gates[..., 1] == row)
-    bits, dtype = (
-        (gates[..., 2], jnp.float32) if gates.shape[2] == 3 else (gates[..., 2:], "float64")
-    )
-    return jnp.where(here, jax.lax.bitcast_convert_type(bits, dtype), 0).sum(1)
+    return jnp.where(here, _weights_of(gates), 0).sum(1)
 
 
-def _first_of_its_row(slots: jax.Array) -> jax.Array:
-    same = (slots[:, :, None] == slots[:, None, :]).all(-1)
+def _products(tokens: jax.Array, rows: jax.Array) -> jax.Array:
+    """Each row times its token, which is in the dtype of sums."""
+    return (tokens * rows.reshape(tokens.shape).astype(tokens.dtype)).sum(1)
+
+
+def _is_first(keys: jax.Array) -> jax.Array:
+    """For `[tokens, top_k, n]`, whether no earlier slot of the token has the same `n` numbers."""
+    same = (keys[:, :, None] == keys[:, None, :]).all(-1)
     return ~jnp.tril(same, -1).any(-1)
+
+
+def _sum_rows(
+    parts: tuple[jax.Array, ...],
+    wire: Wire | None,
+    like: jax.Array,
+    row_idx: jax.Array,
+    weights: jax.Array | None,
+) -> jax.Array:
+    """For each line of `row_idx`, the sum of the rows that it names, where -1 names none. The rows
+    are those of a matrix such as `like`, encoded in `parts`."""
+    kind = jax.ShapeDtypeStruct(like.shape, like.dtype)
+
+    def term(nth: jax.Array | int) -> jax.Array:
+        encoded = tuple(take(part, row_idx[:, nth]) for part in parts)
+        row = codec.decode(encoded, wire, kind).astype(accumulator(like.dtype))
+        row = row if weights is None else weights[:, nth, None] * row
+        return jnp.where(row_idx[:, nth, None] >= 0, row, 0)
+
+    return _sum_in_order(term, row_idx.shape[1])
 
 
 def _sum_in_order(term: Callable[[jax.Array | int], jax.Array], num_terms: int) -> jax.Array:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from moeway._backends.xla import faults
+from moeway._backends.xla import faults, slices
 from moeway._backends.xla.indices import number, starts, take
 from moeway._config import Config
 
@@ -20,6 +20,8 @@ class Transport:
     rank: jax.Array
     source: jax.Array
     slots: jax.Array
+    #: How a ragged exchange cuts the rows for one peer.
+    slicing: slices.Slicing = slices.WHOLE
 
     @property
     def num_tokens(self) -> int:
@@ -50,6 +52,12 @@ class Transport:
             return min(num_tokens * top_k, 2 * num_tokens + self.config.num_ranks - 1)
         return num_tokens * top_k
 
+    @property
+    def most_tokens_here(self) -> int:
+        """The tokens that `send` has room for on arrival."""
+        everyones = self.config.num_ranks * self.num_tokens
+        return min(self.config.capacity, everyones) if self.ragged else everyones
+
     def gather(self, tokens: Any) -> Any:
         """The tokens of all ranks, in the order that `source` counts them in."""
         return jax.lax.all_gather(tokens, self.config.axis_names, tiled=True)
@@ -66,15 +74,41 @@ class Transport:
         """
         if not self.ragged:
             return self.gather(tokens), self.source
-        num_ranks, (num_tokens, top_k, _) = self.config.num_ranks, self.slots.shape
-        token = jnp.arange(num_tokens * top_k, dtype=jnp.int32) // top_k
         return self._exchange(
             tokens,
-            outgoing=(self._destinations(), token),
+            outgoing=(self._destinations(), self._tokens()),
             incoming=(self._senders(), self.source),
-            most_sent=min(self.most_rows_of_tokens, num_tokens * num_ranks),
-            most_received=min(self.config.capacity, num_ranks * num_tokens),
+            most_sent=self._most_copies(),
+            most_received=self.most_tokens_here,
         )
+
+    def rows_by_token(self) -> jax.Array:
+        """For each token that `send` has room for, its rows on this rank and then -1s."""
+        (_, token_idx), room = self.send(()), self.most_tokens_here
+        token_idx = jnp.where(self.source >= 0, token_idx, room)
+        rows = jnp.arange(self.config.capacity, dtype=jnp.int32)
+        depth = min(self.slots.shape[1], self.config.num_local_buckets)
+        table = jnp.full((room, depth), -1, jnp.int32)
+        return table.at[token_idx, number(token_idx, rows, room)[0]].set(rows, mode="drop")
+
+    def reply(self, answers: Any) -> tuple[Any, jax.Array]:
+        """The reverse of `send`: one row goes back for each token that came.
+
+        Returns:
+            What arrived, and for each slot the index there of the answer from its rank.
+        """
+        if self.ragged:
+            arrived, idx = self._exchange(
+                answers,
+                outgoing=(self._senders(), self.send(())[1]),
+                incoming=(self._destinations(), self._tokens()),
+                most_sent=self.most_tokens_here,
+                most_received=self._most_copies(),
+            )
+        else:
+            arrived = jax.tree.map(self.swap, answers)
+            idx = self._destinations() * self.num_tokens + self._tokens()
+        return arrived, idx.reshape(self.slots.shape[:2])
 
     def bring_back(self, rows: Any) -> tuple[Any, jax.Array]:
         """Sends each row in use to its token's rank.
@@ -91,6 +125,14 @@ class Transport:
             most_received=min(self.most_rows_of_tokens, self.config.num_ranks * self.lane),
         )
         return arrived, idx.reshape(num_tokens, top_k)
+
+    def _most_copies(self) -> int:
+        """The most pairs of one of this rank's tokens and a rank that needs it."""
+        return min(self.most_rows_of_tokens, self.num_tokens * self.config.num_ranks)
+
+    def _tokens(self) -> jax.Array:
+        num_tokens, top_k, _ = self.slots.shape
+        return jnp.arange(num_tokens * top_k, dtype=jnp.int32) // top_k
 
     def _senders(self) -> jax.Array:
         return jnp.where(self.source >= 0, self.source // self.num_tokens, self.config.num_ranks)
@@ -132,13 +174,16 @@ class Transport:
             # No row that stays unfilled is used. Zeros depend on nothing, so XLA would make the
             # buffers of all exchanges early, and hold them together.
             unfilled = jnp.broadcast_to(packed[:1], (most_received, *x.shape[1:]))
+            num_rows = min(most_sent, most_received)
+            count = self.slicing.count(num_ranks, num_rows, packed.size // most_sent * x.itemsize)
+            offsets, sizes = slices.cut(send_sizes, count)
             return jax.lax.ragged_all_to_all(
                 packed,
                 unfilled,
-                input_offsets=send_starts,
-                send_sizes=send_sizes,
-                output_offsets=landings,
-                recv_sizes=receive_sizes,
+                input_offsets=(send_starts[:, None] + offsets).ravel(),
+                send_sizes=sizes.ravel(),
+                output_offsets=(landings[:, None] + offsets).ravel(),
+                recv_sizes=slices.cut(receive_sizes, count)[1].ravel(),
                 axis_name=self.config.axis_names,
             )
 
