@@ -8,21 +8,27 @@ three partial derivatives of one trilinear form,
 so every derivative of one, to any order, is made of the three. Without weights, dispatch and
 combine are linear, and each is the other's transpose. All are pure, so that `checkpoint`, AOT
 compilation and the persistent cache treat them like any other operation.
+
+`dot` moves every token, so the gradient of the weights avoids it at full width. It multiplies
+tokens and rows where another exchange has brought them together, and only the products travel.
+For a combine that exchange is the dispatch of its cotangent, so two *pairs* keep the two gradients
+in one equation. A pair stands for two of the three primitives, and takes its rules from them.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.extend.core import JaxprEqn, Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from moeway._backends import lowering, tables
 from moeway._config import FLOATS, Config, Verb, accumulator
-from moeway._jax.compat import like
+from moeway._jax.compat import like, unify, usual_promotion, varying_axes
 
 
 def _route_types(ids: Any, *_: Any, config: Config) -> list[Any]:
@@ -34,6 +40,9 @@ def _verify_types(maker: Any, source: Any, slots: Any, *, config: Config) -> lis
 
 
 def _dispatch_types(source: Any, slots: Any, *operands: Any, config: Config) -> list[Any]:
+    if config.with_products:
+        weights, x, rows = operands
+        return [like(x, rows.shape, x.dtype), like(x, rows.shape[:1], weights.dtype)]
     payloads = operands[config.weighted :]
     return [like(x, (config.capacity, *x.shape[1:]), x.dtype) for x in payloads]
 
@@ -47,31 +56,101 @@ def _dot_types(source: Any, slots: Any, x: Any, rows: Any, *, config: Config) ->
     return [like(x, slots.shape[:2], accumulator(x.dtype))]
 
 
+def _combine_gradients_types(
+    source: Any, slots: Any, weights: Any, x: Any, rows: Any, *, config: Config
+) -> list[Any]:
+    return [like(x, rows.shape, x.dtype), like(x, weights.shape, weights.dtype)]
+
+
+def _exact(config: Config, primitive: Primitive, num_arrays: int = 2) -> Config:
+    """The config with which a derivative binds `primitive` to so many arrays."""
+    weighted = num_arrays > 1 and primitive is not dot_p
+    # A rank holds an expert once, so there is nothing for it to sum.
+    rounding = "once" if config.carries_experts else config.rounding
+    return dataclasses.replace(config, weighted=weighted, wire=None, rounding=rounding)
+
+
+def _bind_exact(primitive: Primitive, config: Config, source: Any, slots: Any, *arrays: Any) -> Any:
+    return primitive.bind(source, slots, *arrays, config=_exact(config, primitive, len(arrays)))[0]
+
+
+def _zero(result: Any) -> Any:
+    return ad.Zero(jax.typeof(result).to_tangent_aval())
+
+
+def _moves(tangent: Any) -> bool:
+    return not isinstance(tangent, ad.Zero)
+
+
+def _sum(terms: Sequence[Any], empty: Any) -> Any:
+    return functools.reduce(jnp.add, terms) if terms else empty
+
+
 def _no_jvp(
     primitive: Primitive, primals: Sequence[Any], _: Sequence[Any], *, config: Config
 ) -> tuple[list[Any], list[Any]]:
     """Integers have no derivative, but JAX asks for one if they come out of a `custom_vjp`."""
     results = primitive.bind(*primals, config=config)
-    return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, list(map(_zero, results))
 
 
 def _jvp(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, config: Config
 ) -> tuple[list[Any], list[Any]]:
+    # Rows that were quantised on their way would give an inexact gradient.
+    if primitive is dispatch_p and config.weighted and _moves(tangents[2]) and not config.wire:
+        return _jvp_beside_the_rows(*primals, *tangents[2:], config=config)
     results, out = _no_jvp(primitive, primals, tangents, config=config)
-    source, slots, *operands = primals
-    moving = {idx: t for idx, t in enumerate(tangents[2:]) if not isinstance(t, ad.Zero)}
-    bind = functools.partial(
-        primitive.bind, source, slots, config=dataclasses.replace(config, wire=None)
-    )
-    if not moving:
-        return results, out
     if config.weighted or primitive is dot_p:
-        terms = [bind(*operands[:idx], t, *operands[idx + 1 :])[0] for idx, t in moving.items()]
-        return results, [functools.reduce(jnp.add, terms)]
-    for idx, tangent in zip(moving, bind(*moving.values()), strict=True):
-        out[idx] = tangent
+        return results, [_sum(_tangent_terms(primitive, primals, tangents[2:], config), out[0])]
+    if moving := {idx: t for idx, t in enumerate(tangents[2:]) if _moves(t)}:
+        exact = dataclasses.replace(config, wire=None)
+        moved = primitive.bind(*primals[:2], *moving.values(), config=exact)
+        for idx, tangent in zip(moving, moved, strict=True):
+            out[idx] = tangent
     return results, out
+
+
+def _tangent_terms(
+    primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], config: Config
+) -> list[Any]:
+    """The terms of the tangent of one of the three, given the tangents of its two arrays."""
+    source, slots, *arrays = primals
+    if primitive is combine_p and all(map(_moves, tangents)):
+        return [_bind_exact(combine_tangent_p, config, *primals, *tangents)]
+    return [
+        _bind_exact(primitive, config, source, slots, *arrays[:idx], tangent, *arrays[idx + 1 :])
+        for idx, tangent in enumerate(tangents)
+        if _moves(tangent)
+    ]
+
+
+@usual_promotion()
+def _jvp_beside_the_rows(
+    source: Any, slots: Any, weights: Any, x: Any, d_weights: Any, d_x: Any, *, config: Config
+) -> tuple[list[Any], list[Any]]:
+    """A weighted dispatch that scales its rows after they have come, and so keeps the tokens
+    where the cotangent of the rows will be."""
+    dispatch = functools.partial(_bind_exact, dispatch_p, config, source, slots)
+    tokens, ones = dispatch(x), _ones(weights)
+
+    rows = _scale(dispatch(weights, ones), tokens)
+    # As in the kernels, there is one NaN. The barrier keeps XLA from leaving the rounding out.
+    rows = jax.lax.optimization_barrier(jnp.where(jnp.isnan(rows), math.nan, rows))
+    # The backward pass then keeps the tokens in their own dtype, and not in that of the weights.
+    terms = [jax.checkpoint(_scale, prevent_cse=False)(dispatch(d_weights, ones), tokens)]
+    terms += [dispatch(weights, d_x)] if _moves(d_x) else []
+    return [rows], [_sum(terms, None)]
+
+
+def _scale(factors: Any, rows: Any) -> Any:
+    factors = factors.reshape(len(rows), *[1] * (rows.ndim - 1))
+    return (factors * rows.astype(factors.dtype)).astype(rows.dtype)
+
+
+def _ones(weights: Any) -> Any:
+    """Tokens of width 1, with which the three move one number between each slot and its row."""
+    return unify([jnp.ones((len(weights), 1), weights.dtype)], varying_axes(weights))[0]
 
 
 def _transpose(
@@ -83,9 +162,7 @@ def _transpose(
     config: Config,
 ) -> list[Any]:
     def bind(transposed: Primitive, *arrays: Any) -> Any:
-        weighted = len(arrays) == 2 and transposed is not dot_p
-        exact = dataclasses.replace(config, weighted=weighted, wire=None)
-        return transposed.bind(source, slots, *arrays, config=exact)[0]
+        return _bind_exact(transposed, config, source, slots, *arrays)
 
     def wanted(operand: Any, cotangent: Any) -> bool:
         return ad.is_undefined_primal(operand) and not isinstance(cotangent, ad.Zero)
@@ -113,6 +190,68 @@ def _in_summable_dtype(linear: Callable[[Any], Any], x: Any) -> Any:
     if jnp.iscomplexobj(x):
         return jax.lax.complex(linear(x.real), linear(x.imag))
     return linear(x.astype(jnp.float32)).astype(x.dtype)
+
+
+def _pair_jvp(
+    pair: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, config: Config
+) -> tuple[list[Any], list[Any]]:
+    results, zeros = _no_jvp(pair, primals, tangents, config=config)
+    terms: list[list[Any]] = [[] for _ in results]
+    for primitive, takes, gives in _PARTS[pair]:
+        operands = [primals[idx] for idx in (0, 1, *takes)]
+        terms[gives] += _tangent_terms(primitive, operands, [tangents[i] for i in takes], config)
+    return results, list(map(_sum, terms, zeros))
+
+
+def _pair_transpose(
+    pair: Primitive, cotangents: Sequence[Any], *operands: Any, config: Config
+) -> list[Any]:
+    is_linear = list(map(ad.is_undefined_primal, operands))
+    if pair is combine_tangent_p and all(is_linear[4:]) and _moves(cotangents[0]):
+        source, slots, weights, rows = operands[:4]
+        arrays = source, slots, weights, cotangents[0], rows
+        to_rows, to_weights = combine_gradients_p.bind(*arrays, config=config)
+        return [None, None, None, None, to_weights, to_rows]
+    terms: list[list[Any]] = [[] for _ in operands]
+    for primitive, takes, gives in _PARTS[pair]:
+        own = [operands[idx] for idx in (0, 1, *takes)]
+        got = _transpose(primitive, [cotangents[gives]], *own, config=config)
+        for idx, cotangent in zip(takes, got[2:], strict=True):
+            terms[idx] += [] if cotangent is None else [cotangent]
+    return [_sum(own, None) for own in terms]
+
+
+def _combine_tangent(*operands: Any, config: Config) -> list[Any]:
+    terms = [
+        _bind_exact(primitive, config, *(operands[idx] for idx in (0, 1, *takes)))
+        for primitive, takes, _ in _PARTS[combine_tangent_p]
+    ]
+    return [_sum(terms, None)]
+
+
+def _combine_gradients(
+    source: Any, slots: Any, weights: Any, x: Any, rows: Any, *, config: Config
+) -> list[Any]:
+    multiplying = dataclasses.replace(config, with_products=True)
+    to_rows, products = dispatch_p.bind(source, slots, weights, x, rows, config=multiplying)
+    return [to_rows, _bind_exact(dot_p, config, source, slots, _ones(weights), products[:, None])]
+
+
+def _drop_unused_gradient(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
+    """Leaves the one part of `combine_gradients_p` whose result is used, if there is only one."""
+    # What JAX passes between the two differs between releases.
+    eqn = rest[-1]
+    if all(is_used) or not any(is_used):
+        return [any(is_used)] * len(eqn.invars), eqn if any(is_used) else None
+    primitive, takes, gives = _PARTS[eqn.primitive][is_used.index(True)]
+    kept = 0, 1, *takes
+    part = eqn.replace(
+        primitive=primitive,
+        invars=[eqn.invars[idx] for idx in kept],
+        outvars=[eqn.outvars[gives]],
+        params={"config": _exact(eqn.params["config"], primitive)},
+    )
+    return [idx in kept for idx in range(len(eqn.invars))], part
 
 
 _MAX_UNROLLED_BATCH = 32
@@ -148,11 +287,26 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _define(verb: Verb, types: Callable[..., list[Any]]) -> Primitive:
-    primitive = Primitive(f"moeway_{verb}")
+def _new(name: str, types: Callable[..., list[Any]]) -> Primitive:
+    primitive = Primitive(f"moeway_{name}")
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    return primitive
+
+
+def _define_pair(
+    name: str, types: Callable[..., list[Any]], compute: Callable[..., list[Any]]
+) -> Primitive:
+    pair = _new(name, types)
+    ad.primitive_jvps[pair] = functools.partial(_pair_jvp, pair)
+    ad.primitive_transposes[pair] = functools.partial(_pair_transpose, pair)
+    mlir.register_lowering(pair, mlir.lower_fun(compute, multiple_results=True))
+    return pair
+
+
+def _define(verb: Verb, types: Callable[..., list[Any]]) -> Primitive:
+    primitive = _new(verb, types)
     if verb in ("route", "verify"):
         ad.primitive_jvps[primitive] = functools.partial(_no_jvp, primitive)
     else:
@@ -166,7 +320,8 @@ def _define(verb: Verb, types: Callable[..., list[Any]]) -> Primitive:
 route_p = _define("route", _route_types)
 #: `(maker, source, slots) -> source, slots`, which fail a verb if another rank made them
 verify_p = _define("verify", _verify_types)
-#: `(source, slots, *xs) -> *rows`, or `(source, slots, weights, x) -> rows`
+#: `(source, slots, *xs) -> *rows`, or `(source, slots, weights, x) -> rows`. With products,
+#: which only the lowering of a pair asks for, `(source, slots, weights, x, rows) -> rows, products`
 dispatch_p = _define("dispatch", _dispatch_types)
 #: `(source, slots, rows) -> x`, or `(source, slots, weights, rows) -> x`
 combine_p = _define("combine", _combine_types)
@@ -178,4 +333,19 @@ _ROLES = {
     dispatch_p: (("weights", "x"), "rows"),
     combine_p: (("weights", "rows"), "x"),
     dot_p: (("x", "rows"), "weights"),
+}
+
+#: `(source, slots, weights, rows, d_weights, d_rows) -> d_x`
+combine_tangent_p = _define_pair("combine_tangent", _combine_types, _combine_tangent)
+#: Its transpose: `(source, slots, weights, x, rows) -> rows, weights`
+combine_gradients_p = _define_pair(
+    "combine_gradients", _combine_gradients_types, _combine_gradients
+)
+partial_eval.dce_rules[combine_gradients_p] = _drop_unused_gradient
+
+#: What each pair stands for: a primitive, the positions of its arrays among the pair's operands,
+#: and the result that it adds to.
+_PARTS = {
+    combine_tangent_p: [(combine_p, (4, 3), 0), (combine_p, (2, 5), 0)],
+    combine_gradients_p: [(dispatch_p, (2, 3), 0), (dot_p, (3, 4), 1)],
 }

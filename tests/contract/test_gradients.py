@@ -1,6 +1,8 @@
 """Derivatives of any order, against a dense model and against the reference."""
 
+import collections
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 import moeway
-from support import harness, inputs, model, reference
+from support import WHOLE, harness, inputs, model, reference
 
 
 @pytest.mark.parametrize(
@@ -54,7 +56,8 @@ def test_ids_and_routings_may_come_out_of_a_custom_vjp():
     model.assert_close(got, jax.jit(model.with_gradients(model.dense))(*operands))
 
 
-def test_derivatives_of_higher_order_match_a_dense_model():
+@pytest.mark.parametrize("gate_first", [False, True][: 1 + WHOLE])
+def test_derivatives_of_higher_order_match_a_dense_model(gate_first):
     def derivatives(layer):
         def loss(params, ids):
             x, weights, experts = params
@@ -72,9 +75,56 @@ def test_derivatives_of_higher_order_match_a_dense_model():
 
         return jax.jit(compute)
 
-    program, operands = harness.Program(model.layer), model.operands(0)
+    layer, dense = (functools.partial(f, gate_first=gate_first) for f in (model.layer, model.dense))
+    program, operands = harness.Program(layer), model.operands(0)
     got = harness.fetch(derivatives(program.mapped)(*program.put(*operands)))
-    model.assert_close(got, derivatives(model.dense)(*operands))
+    model.assert_close(got, derivatives(dense)(*operands))
+
+
+@pytest.mark.quick
+def test_asking_for_the_gradient_of_the_weights_changes_no_other_bits():
+    rng, num_ranks = np.random.default_rng(9), harness.num_ranks()
+    options = {"num_experts": 2 * num_ranks, "alignment": 2}
+    ids = rng.integers(-1, 2 * num_ranks, (num_ranks * 5, 3), np.int32)
+    plan = reference.route(ids, num_ranks, **options)
+    x, rows = (inputs.normal(rng, (n, 2, 301), jnp.bfloat16) for n in (len(ids), len(plan.source)))
+    weights = inputs.normal(rng, ids.shape)
+    rows[plan.source < 0], weights[~plan.kept] = np.nan, np.nan
+
+    def gradients(ids, x, rows, weights):
+        routing = harness.route(ids, **options)
+        both = jax.vjp(lambda r, w: moeway.combine(r, routing, w), rows, weights)[1](x)
+        (alone,) = jax.vjp(lambda w: moeway.combine(rows, routing, w), weights)[1](x)
+        scaled, _ = jax.vjp(lambda w: moeway.dispatch(x, routing, w), weights)
+        return *both, alone, scaled.astype(np.float32)
+
+    to_rows, to_weights, alone, scaled = harness.run(gradients, ids, x, rows, weights)
+    want = reference.dispatch(x, plan, weights)
+    harness.assert_sums(to_rows, want)
+    harness.assert_sums(scaled, want.astype(np.float32))
+    harness.assert_sums(to_weights, alone)
+    model.assert_close(to_weights, reference.dot(x, rows, plan).astype(np.float32))
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("gate_first", "used", "want"),
+    [
+        (False, slice(None), {"dispatch": 2, "combine": 2}),
+        (True, slice(None), {"dispatch": 2, "combine": 2}),
+        (False, slice(1, 2), {"dispatch": 2, "combine": 1}),
+        (False, slice(2, 3), {"dispatch": 1, "dot": 1}),
+    ],
+    ids=["all", "all, gate first", "tokens alone", "weights alone"],
+)
+def test_the_gradient_of_the_weights_adds_no_call_at_full_width(gate_first, used, want):
+    layer = model.with_gradients(functools.partial(model.layer, gate_first=gate_first))
+    program = harness.Program(lambda *operands: layer(*operands)[used])
+    text = program.jitted.lower(*model.operands(0, hidden=77)).compile().as_text()
+    # An operand's shape is among the call's layouts.
+    calls = re.findall(r'custom_call_target="moeway_(\w+)".*f32\[\d+,77\]', text)
+    assert collections.Counter(calls) == want
+    assert ("moeway_dot" in text) == (used != slice(1, 2))
 
 
 @pytest.mark.parametrize(

@@ -108,9 +108,8 @@ def test_checkpoint_follows_its_policy():
         text = str(jax.make_jaxpr(model.with_gradients(layer))(*model.operands(0)))
         return text.count("moeway_route["), text.count("moeway_dispatch[")
 
-    # The backward pass has a dispatch of its own: the transpose of combine.
-    assert count(jax.checkpoint_policies.everything_saveable) == (1, 2)
-    assert count(jax.checkpoint_policies.nothing_saveable) == (2, 3)
+    assert count(jax.checkpoint_policies.everything_saveable) == (1, 1)
+    assert count(jax.checkpoint_policies.nothing_saveable) == (2, 2)
 
 
 def test_eager_shard_map():
