@@ -15,12 +15,24 @@ def test_the_contract_holds_on_two_hosts():
         rerun.contract(quick=not WHOLE, exact=False, devices=1, timeout=1500, **network.options())
 
 
-def combine_by_host(rows, plan, weights, host_of_rank, wire):
+def combine_by_host(rows, plan, weights, host_of_rank, wire, rounding):
     """Combine in the documented order: each other host's sum is rounded, and then stands in for
     the first of its slots."""
     capacity, num_tokens = len(rows) // len(host_of_rank), len(plan.rows) // len(host_of_rank)
     host_of_slot = np.where(plan.rows >= 0, host_of_rank[plan.rows // capacity], -1)
     own_host = np.repeat(host_of_rank, num_tokens)[:, None]
+    if rounding == "twice":
+        # A term comes from each rank of the token's host, and from each other host.
+        origins = np.where(host_of_slot == own_host, plan.rows // capacity, -1 - host_of_slot)
+        table, terms = np.full_like(plan.rows, -1), []
+        for origin in np.unique(origins[plan.kept]):
+            there = plan.kept & (origins == origin)
+            part = dataclasses.replace(plan, rows=np.where(there, plan.rows, -1))
+            table[there] = sum(map(len, terms)) + there.nonzero()[0]
+            terms.append(reference.combine(rows, part, weights, rounding=rounding))
+        return reference.combine(
+            np.concatenate(terms), dataclasses.replace(plan, rows=table), wire=wire
+        )
     table = np.where(host_of_slot == own_host, plan.rows, -1)
     terms = [reference.quantise(rows, wire)]
     final_weights = None if weights is None else weights.copy()
@@ -41,7 +53,7 @@ def every_verb_has_the_documented_bits(placement, order, num_groups, dtype, row,
     devices = np.array(jax.devices())[list(order)]
     mesh = jax.sharding.Mesh(devices.reshape(num_groups, -1), ("dp", "ep"))
     num_ranks, rng = mesh.shape["ep"], np.random.default_rng(len(row) + num_groups)
-    options["num_experts"] = 2 * num_ranks
+    options["num_experts"], rounding = 2 * num_ranks, options.pop("rounding", "once")
     ids = inputs.expert_ids(rng, (num_groups, num_ranks * 9, 4), 2 * num_ranks)
     ids[:, ::2] = rng.integers(0, 2 * num_ranks, ids[:, ::2].shape)
     plans = [reference.route(group, num_ranks, **options) for group in ids]
@@ -50,7 +62,7 @@ def every_verb_has_the_documented_bits(placement, order, num_groups, dtype, row,
     weights = inputs.normal(rng, ids.shape)
 
     def verbs(ids, x, rows, weights):
-        routing = harness.route(ids, **options)
+        routing = harness.route(ids, rounding=rounding, **options)
         sent, sent_ids = moeway.dispatch((x, ids), routing, wire=wire)
         scaled = moeway.dispatch(x, routing, weights, wire=wire)
         summed = moeway.combine(rows, routing, wire=wire)
@@ -69,8 +81,8 @@ def every_verb_has_the_documented_bits(placement, order, num_groups, dtype, row,
             reference.dispatch(x[group], plan, wire=wire),
             reference.dispatch(ids[group], plan),
             reference.dispatch(x[group], plan, weights[group], wire=wire),
-            combine_by_host(rows[group], plan, None, where, wire),
-            combine_by_host(rows[group], plan, weights[group], where, wire),
+            combine_by_host(rows[group], plan, None, where, wire, rounding),
+            combine_by_host(rows[group], plan, weights[group], where, wire, rounding),
         ]
         for idx, pair in enumerate(zip(got, want, strict=True)):
             np.testing.assert_array_equal(*pair, err_msg=f"result {idx} of {mesh}", strict=True)
@@ -136,6 +148,7 @@ def all_in_one_job(placement):
         # Two of these groups are each on one host.
         ([0, 4, 2, 3, 1, 6, 7, 5], 4, jnp.float16, (1,), "fp4", {"alignment": 4}),
         (shuffled, 2, jnp.float32, (5,), None, {}),
+        (shuffled, 1, jnp.bfloat16, (140,), "fp8", {"rounding": "twice"}),
     ]
     for *case, options in cases:
         every_verb_has_the_documented_bits(placement, *case, **options)
