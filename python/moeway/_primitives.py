@@ -17,7 +17,6 @@ in one equation. A pair stands for two of the three primitives, and takes its ru
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -136,7 +135,8 @@ def _jvp_beside_the_rows(
 
     rows = _scale(dispatch(weights, ones), tokens)
     # As in the kernels, there is one NaN. The barrier keeps XLA from leaving the rounding out.
-    rows = jax.lax.optimization_barrier(jnp.where(jnp.isnan(rows), math.nan, rows))
+    rows = jax.lax.select(jnp.isnan(rows), jnp.full_like(rows, jnp.nan), rows)
+    rows = jax.lax.optimization_barrier(rows)
     # The backward pass then keeps the tokens in their own dtype, and not in that of the weights.
     terms = [jax.checkpoint(_scale, prevent_cse=False)(dispatch(d_weights, ones), tokens)]
     terms += [dispatch(weights, d_x)] if _moves(d_x) else []

@@ -154,6 +154,15 @@ def test_dispatch_and_combine_are_each_others_transpose(layout, dtype, width):
     model.assert_close(to_weights, reference.dot(x, rows, plan).astype(np.float32))
 
 
+@pytest.mark.once
+@pytest.mark.parametrize("sizes", [{"tokens": 0}, {"top_k": 0}, {"hidden": 0}])
+def test_empty_operands_have_gradients_of_their_own_shapes(sizes):
+    layer = model.with_gradients(functools.partial(model.layer, gate_first=True))
+    x, ids, weights, experts = model.operands(0, **sizes)
+    got = jax.eval_shape(harness.Program(layer).mapped, x, ids, weights, experts)
+    assert [array.shape for array in got] == [x.shape, x.shape, weights.shape, experts.shape]
+
+
 def test_gradients_reach_each_inexact_leaf_of_a_pytree():
     rng, num_ranks = np.random.default_rng(7), harness.num_ranks()
     ids = rng.integers(-1, 2 * num_ranks, (num_ranks * 4, 2), np.int32)
