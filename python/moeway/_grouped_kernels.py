@@ -29,8 +29,9 @@ _MAX_GRID = 65_535
 
 def can_multiply(rows: jax.Array, other: jax.Array, num_groups: int) -> bool:
     """Whether the kernels take operands of these types."""
-    widest = max(*rows.shape[1:], *other.shape[1:])
-    fits = num_groups <= _MAX_GRID and widest <= _MAX_GRID * _COLUMNS and len(rows) < 2**30
+    num_across = pl.cdiv(max(*rows.shape[1:], *other.shape[1:]), _COLUMNS)
+    num_programs = (len(rows) // _TILE_ROWS + num_groups + 1) * num_across
+    fits = max(num_groups, num_across) <= _MAX_GRID and max(len(rows), num_programs) < 2**30
     is_empty = 0 in (rows.size, other.size, num_groups)
     return fits and not is_empty and np.float64 not in (rows.dtype, other.dtype)
 
@@ -49,10 +50,13 @@ def by_groups(
     (num_rows, depth), width = rows.shape, weights.shape[1 if transposed else 2]
     common = jnp.promote_types(rows.dtype, weights.dtype)
     columns, step = _block(width, _COLUMNS), _block(depth, _STEP_BYTES // common.itemsize)
+    num_across = pl.cdiv(width, columns)
 
     def kernel(tiles: Any, rows: Any, weights: Any, out: Any) -> None:
-        group, first, end = (tiles[word, pl.program_id(0)] for word in range(3))
-        outer = pl.program_id(1) * columns + _iota(columns)
+        # Programs that run together take all columns of a few tiles, and so share what they read.
+        tile = jax.lax.div(pl.program_id(0), np.int32(num_across))
+        group, first, end = (tiles[word, tile] for word in range(3))
+        outer = (pl.program_id(0) - tile * num_across) * columns + _iota(columns)
 
         def multiply(heights: Sequence[int]) -> None:
             blocks = [first + sum(heights[:idx]) + _iota(size) for idx, size in enumerate(heights)]
@@ -85,7 +89,7 @@ def by_groups(
             _store(out, zeros, first + _iota(_TILE_ROWS), end, outer, width)
 
     tiles = _tiles(begins, ends, num_rows)
-    grid = tiles.shape[1], pl.cdiv(width, columns)
+    grid = (tiles.shape[1] * num_across,)
     return _call(kernel, grid, (num_rows, width), dtype, interpret)(tiles, rows, weights)
 
 

@@ -1,4 +1,4 @@
-"""`moeway.grouped_matmul`: its two ways on the CPU, and the `ragged_dot` of other platforms."""
+"""`moeway.grouped_matmul`: its two ways on the CPU, its kernels for GPUs, and `ragged_dot`."""
 
 import functools
 
@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from moeway import _grouped
+from moeway import _grouped, _grouped_kernels
 from support import harness, inputs
 
 
@@ -31,13 +31,21 @@ def with_gradients(rows, weights, cotangent, sizes):
     return out, *pull_back(cotangent)
 
 
-def through_ragged_dot(rows, weights, cotangent, sizes):
-    product = functools.partial(_grouped._by_ragged_dot, sizes)
+def through(way, rows, weights, cotangent, sizes):
+    product = functools.partial(way, sizes)
     return (
         product(rows, weights, "out", cotangent.dtype),
         product(cotangent, weights, "rows", rows.dtype),
         product(rows, cotangent, "weights", weights.dtype),
     )
+
+
+through_ragged_dot = functools.partial(through, _grouped._by_ragged_dot)
+through_kernels = functools.partial(
+    through, functools.partial(_grouped._by_kernels, interpret=True)
+)
+HAS_KERNELS = jax.__version_info__ < _grouped._GROUPS_ON_GPUS
+needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="this JAX has a grouped product")
 
 
 @pytest.mark.parametrize(
@@ -47,6 +55,7 @@ def through_ragged_dot(rows, weights, cotangent, sizes):
         (with_gradients, (150, 3, 2), ("bfloat16", "bfloat16")),
         (with_gradients, (12, 19, 530), ("float32", "bfloat16")),
         (through_ragged_dot, (40, 5, 7), ("float16", "float32")),
+        pytest.param(through_kernels, (300, 40, 130), ("float32", "bfloat16"), marks=needs_kernels),
     ],
 )
 def test_the_product_and_its_gradients_ignore_the_rows_after_the_groups(program, shape, dtypes):
@@ -131,13 +140,55 @@ def test_empty_operands_give_zeros():
             np.testing.assert_array_equal(result, np.zeros_like(like), strict=True)
 
 
+@needs_kernels
+def test_the_kernels_do_little_more_than_the_useful_work(monkeypatch):
+    """The groups are the reference job's on 8 ranks, in the default capacity. Blocks divide its
+    widths, so narrow matrices waste the same share."""
+
+    def counted(left, right, dot=_grouped_kernels._dot):
+        jax.debug.callback(lambda: work.append(left.size * right.shape[1]))
+        return dot(left, right)
+
+    monkeypatch.setattr(_grouped_kernels, "_dot", counted)
+    rows, weights = np.ones((8192, 16), jnp.bfloat16), np.ones((32, 16, 16), jnp.bfloat16)
+    rng, work = np.random.default_rng(0), []
+    programs = [
+        jax.jit(
+            functools.partial(_grouped._by_kernels, gives=gives, dtype=rows.dtype, interpret=True)
+        )
+        for gives in ("out", "weights")
+    ]
+    # Training has groups of 1,024 rows, of which six stand for all. Decoding has groups of 32.
+    for sizes in np.pad(rng.poisson(1024, 6), (0, 26)), rng.poisson(32, 32):
+        for program, other in zip(programs, (weights, rows), strict=True):
+            work.clear()
+            program(np.int32(sizes), rows, other).block_until_ready()
+            jax.effects_barrier()
+            assert 1 <= sum(work) / (sizes.sum() * 16 * 16) <= 1.3
+
+
 @pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu"])
-def test_accelerators_get_no_loop_and_no_custom_call(platform):
-    arguments = *operands(8, 2, 2), np.ones((8, 2), np.float32), np.ones(3, np.int32)
-    text = jax.jit(with_gradients).trace(*arguments).lower(lowering_platforms=(platform,)).as_text()
-    assert "dot" in text
-    assert "while" not in text
-    assert "custom_call" not in text
+def test_accelerators_get_no_loop_and_a_kernel_only_where_xla_has_none(platform):
+    shapes = (4 * 1024, 7168), (4 * 32, 7168, 2048), (4 * 1024, 2048)
+    arguments = [jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in shapes]
+    arguments.append(jax.ShapeDtypeStruct((4 * 32,), np.int32))
+    traced = harness.Program(with_gradients, harness.mesh(ep=4)).jitted.trace(*arguments)
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    has_kernels = HAS_KERNELS and platform != "tpu"
+    assert text.count("custom_call @") == text.count("xla.gpu.triton") == 3 * has_kernels
+    assert has_kernels or "dot" in text
+    assert "stablehlo.while" not in text
+
+
+def test_a_gpu_gets_no_kernel_where_it_would_be_exported_or_gather_the_experts():
+    arguments = *operands(8, 2, 2), np.ones(3, np.int32)
+    program = jax.jit(moeway.grouped_matmul)
+    exported = jax.export.export(program, platforms=["rocm"])(*arguments)
+    split = harness.put(arguments, harness.mesh(tp=2), (P("tp"), P(), P()))
+    lowered = program.trace(*split).lower(lowering_platforms=("rocm",))
+    for text in exported.mlir_module(), lowered.as_text():
+        assert "dot" in text
+        assert "triton" not in text
 
 
 def test_mistakes_are_named():

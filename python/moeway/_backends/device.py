@@ -53,7 +53,7 @@ def per_device(
         byte_results = [jax.eval_shape(_unpack, result) for result in results]
 
         def on_device(*operands: jax.Array) -> Arrays:
-            place = jnp.stack([_position(config.axis_names), _position(others)])
+            place = place_of(config)
             device = Device(place, (*others, *config.axis_names), packed)
             if verb == "verify" and not verifies:
                 return tables.mark_foreign(place[0], *operands)
@@ -70,6 +70,13 @@ def per_device(
         return on_device(*operands)
 
     return implementation
+
+
+def place_of(config: Config) -> jax.Array:
+    """This device's `Device.place`. Every mesh axis must be manual."""
+    names = jax.sharding.get_abstract_mesh().axis_names
+    others = [name for name in names if name not in config.axis_names]
+    return jnp.stack([_position(config.axis_names), _position(others)])
 
 
 def _position(axis_names: Sequence[str]) -> jax.Array:

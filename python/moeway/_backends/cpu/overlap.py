@@ -11,8 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from moeway._backends.device import place_of
 from moeway._jax import phases
 from moeway._jax.custom_call import custom_call
+
+#: The empty steps between the verbs' tables and the work, which the verbs therefore overtake. They
+#: also make a program longer than 8 steps, up to which XLA would run one step at a time.
+_NUM_STEPS = 4
 
 
 def run(evaluation: phases.Evaluation, calls: phases.Equations, work: phases.Equations) -> None:
@@ -29,17 +34,20 @@ def run(evaluation: phases.Evaluation, calls: phases.Equations, work: phases.Equ
     if any(eqn.effects for eqn in work):
         evaluation.run(work)
     else:
-        # The verbs are one step behind their tables, and the work is more than two.
-        is_due = _after([_after(evaluation.read(tables))]) == 0
+        waited = evaluation.read(tables)
+        for _ in range(_NUM_STEPS):
+            waited = [_after(waited)]
 
         def never(*_: Any) -> list[Any]:
             return [ad.zeros_like_aval(var.aval) for var in outputs]
 
         values = evaluation.read(work_operands)
-        evaluation.write(outputs, jax.lax.cond(is_due, evaluation.function(work), never, *values))
+        results = jax.lax.cond(waited[0] == 0, evaluation.function(work), never, *values)
+        evaluation.write(outputs, results)
     # If XLA gave one side a buffer that the other has used, it would make it wait for the other.
     in_use = [*operands, *work_operands, *evaluation.outputs(calls), *outputs]
-    _after(evaluation.read(in_use), has_side_effect=True)
+    places = [place_of(call.params["config"]) for call in calls]
+    _after([*evaluation.read(in_use), *places], has_side_effect=True)
 
 
 def _after(values: Sequence[Any], has_side_effect: bool = False) -> jax.Array:
