@@ -117,7 +117,8 @@ def _in_two_phases(
     """Two barriers hold the work between the calls' beginnings and their ends."""
     begun = []
     for call in calls:
-        types = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in call.outvars]
+        avals: list[Any] = [var.aval for var in call.outvars]
+        types = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in avals]
         begun.append(begin_of(call)(evaluation.read(call.invars), types))
 
     def tie(in_flight: Any, variables: list[Any]) -> Any:

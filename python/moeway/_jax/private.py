@@ -133,7 +133,7 @@ def before_compiling(edit: Callable[[Any, Sequence[jax.Device]], Any]) -> bool:
 
 
 def lower_jits_named(name: str, lower: Callable[[Any, Sequence[Any], Any], Any]) -> None:
-    """Lowers each inner `jit` of that name by `lower(ctx, operands, jaxpr)`, unless that gives `None`.
+    """Lowers each inner `jit` of that name by `lower(ctx, operands, jaxpr)`, if that gives any.
 
     JAX has no hook for this, so its rule is wrapped, unless a later JAX keeps it elsewhere.
     """

@@ -31,7 +31,7 @@ def run(evaluation: phases.Evaluation, calls: phases.Equations, work: phases.Equ
 
     outputs = evaluation.outputs(work)
     # XLA may mix the collectives of a branch with those beside it, and those count as effects.
-    if any(eqn.effects for eqn in work):
+    if any(eqn.effects for eqn in work) or not all(_is_plain(var.aval) for var in outputs):
         evaluation.run(work)
     else:
         waited = evaluation.read(tables)
@@ -52,7 +52,7 @@ def run(evaluation: phases.Evaluation, calls: phases.Equations, work: phases.Equ
 
 def _after(values: Sequence[Any], has_side_effect: bool = False) -> jax.Array:
     """A zero that comes once the arrays among `values` have."""
-    arrays = [x for x in values if isinstance(x, jax.Array) and _has_bytes(x.dtype)]
+    arrays = [x for x in values if _is_plain(jax.typeof(x))]
     zero = jnp.zeros((), jnp.int32)
     result = jax.ShapeDtypeStruct(zero.shape, zero.dtype)
     return custom_call("moeway_after", [zero, *arrays], [result], has_side_effect=has_side_effect)[
@@ -60,5 +60,8 @@ def _after(values: Sequence[Any], has_side_effect: bool = False) -> jax.Array:
     ]
 
 
-def _has_bytes(dtype: Any) -> bool:
-    return dtype != jax.dtypes.float0 and not jnp.issubdtype(dtype, jax.dtypes.extended)
+def _is_plain(aval: Any) -> bool:
+    """Whether it is an array of numbers, which a custom call can take and zeros can stand for."""
+    if not isinstance(aval, jax.core.ShapedArray):
+        return False
+    return aval.dtype != jax.dtypes.float0 and not jnp.issubdtype(aval.dtype, jax.dtypes.extended)

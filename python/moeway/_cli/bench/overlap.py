@@ -20,7 +20,7 @@ from moeway._cli.bench.workload import AXIS, SLACK, Options, Shape, swiglu
 SHAPE = Shape(num_tokens=2048, hidden=1024, top_k=2, num_experts=8)
 EXPERT_WIDTH = 1024
 #: The shared expert must outlast a dispatch, which takes half as long as the routed experts.
-SHARED_WIDTH = 2048
+SHARED_WIDTH = 1536
 CHUNKS = 4
 #: The link's first speed, in bits a second, and the times that it is corrected.
 _FIRST_RATE, _NUM_CORRECTIONS = 200e6, 2
