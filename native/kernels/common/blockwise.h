@@ -43,10 +43,14 @@ struct Blockwise {
     has_one_scale = share.block_len % kPerLane == 0;
     if (share.count == 0) return;
     codes = load_streaming<Codes>(row + codes_at(share));
-    for_each_block(share, [&](u32 i, u32 block) {
-      if (i == 0 || !has_one_scale)
-        scales[i] = load_streaming<float>(row + scale_at(share.width, block));
-    });
+    const auto load_scale = [&](u32 i, u32 block) {
+      scales[i] = load_streaming<float>(row + scale_at(share.width, block));
+    };
+    if (has_one_scale) return load_scale(0, min(share.column / share.block_len, kRowBlocks - 1));
+    // Lifted out of the caller's loop, the eight addresses would take too many registers.
+    Share own = share;
+    own.column = afresh(share.column);
+    for_each_block(own, load_scale);
   }
 
   MOEWAY_DEVICE typename F::Wide get(u32 i) const {

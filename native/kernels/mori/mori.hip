@@ -63,9 +63,10 @@ template <class Small>
 struct Combine : combine::Combine<Blockwise, Small, false> {
   MOEWAY_DEVICE static void send(const Round& round, const Tile& tile) {
     MOEWAY_SHARED u32 scales[kMaxBlockThreads / kLanes][kLanes];
+    u32* const own = scales[thread_idx() / kLanes];
     with_format(Replies::payload(round).real, [&]<class F>(F) {
       Replies::for_each_reply(round, tile, Tile::kWholeRow, [&](const u8* from, u8* to, u32) {
-        send_row<F, Small>(round, from, to, scales[thread_idx() / kLanes]);
+        send_row<F, Small>(round, from, to, own);
       });
     });
   }

@@ -28,7 +28,7 @@ MOEWAY_DEVICE void add_terms(u32 count, const Share& share, const Staged& at_han
     }
     MOEWAY_UNROLL
     for (u32 j = 0; j < kInFlight; ++j) {
-      shares[j] = at_hand;
+      if constexpr (!Staged::kQuantised) shares[j] = at_hand;
       if (terms[j].row) shares[j].load(terms[j].row, share);
     }
     MOEWAY_UNROLL
