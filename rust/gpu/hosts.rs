@@ -35,7 +35,17 @@ pub fn connect(directory: &dyn Directory, seats: &[Seat], num_gpus: usize) -> Re
         let outcome = on_own_host.as_ref().map_err(|error| {
             Error::Reported(error.to_string().replacen("of the job", "of its host", 1))
         });
-        step.take("joined", |_| outcome.clone().map(|_| ((), Vec::new())))?;
+        let size = HeapSize::for_verbs().exchange.to_string();
+        let (_, sizes) = step.take("joined", |_| {
+            outcome.clone().map(|_| ((), size.clone().into()))
+        })?;
+        // A call that only one host's heaps are too small for would fail there alone.
+        if let Some(gpu) = sizes.iter().position(|size| *size != sizes[0]) {
+            let [first, other] = [0, gpu].map(|gpu| String::from_utf8_lossy(&sizes[gpu]));
+            return Err(Error::Reported(format!(
+                "ranks disagree: heap_size is {first} on GPU 0 of the job, but {other} on GPU {gpu}"
+            )));
+        }
     }
     on_own_host.map(|pes| Connected { topology, pes })
 }

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
+from xla_backend import stand_in
 
 import moeway
 import multi_gpu
@@ -22,7 +23,6 @@ from moeway._backends import xla
 from moeway._backends.gpu import topology
 from moeway._routing import made_here
 from support import WHOLE, harness, inputs, launch, model, reference
-from xla_backend import stand_in
 
 #: GPUs 0 and 1 are on one host. The order shows that a rank's host is not taken from its number.
 MIXED = (2, 0, 1, 3)
@@ -252,9 +252,13 @@ BODIES = [
 
 def run_bodies():
     """First, a failure to connect one host must reach the other."""
-    moeway.configure(heap_size="1T" if launch.index() == 1 else "8M")
-    with pytest.raises(RuntimeError, match=r"GPU 2 of the job: GPU 0 of its host: .*no room"):
-        rocm.connect()
+    for size, cause in [
+        ("1T", r"GPU 2 of the job: GPU 0 of its host: .*no room"),
+        ("9M", r"heap_size is 8388608 on GPU 0 of the job, but 9437184 on GPU 2"),
+    ]:
+        moeway.configure(heap_size=size if launch.index() == 1 else "8M")
+        with pytest.raises(RuntimeError, match=cause):
+            rocm.connect()
     moeway.configure(heap_size="8M")
     rocm.connect()
     for body in BODIES:

@@ -1,8 +1,8 @@
 """The verbs of an expert group that spans hosts.
 
-On each host, the rank that has a sender's seat is its *relay*. XLA's collectives bring each token to
-the relays that need it, and the kernels then take the relays' tokens for the host's own. The ranks
-of one seat form a *rail*, and no row crosses the network but along one.
+On each host, the rank that has a sender's seat is its *relay*. XLA's collectives bring each token
+to the relays that need it, and the kernels then take the relays' tokens for the host's own. The
+ranks of one seat form a *rail*, and no row crosses the network but along one.
 """
 
 import dataclasses

@@ -44,6 +44,8 @@ def of_lowering(module: Any, config: Config) -> Topology | str | None:
     for a mesh within one host."""
     if world.num_hosts() == 1:
         return None
+    if not _IS_GUARDED:
+        return f"this release cannot serve the GPUs of several hosts on JAX {jax.__version__}"
     mesh, shape = getattr(module.axis_context, "mesh", None), jax.sharding.get_abstract_mesh().shape
     is_known = isinstance(mesh, jax.sharding.Mesh) and [*mesh.shape.items()] == [*shape.items()]
     if mesh is None or not is_known or None in map(world.pe_of, mesh.devices.flat):
@@ -87,4 +89,4 @@ def _refuse_if_for_one_host(module: Any, devices: Sequence[jax.Device]) -> Any:
     return module
 
 
-private.before_compiling(_refuse_if_for_one_host)
+_IS_GUARDED = private.before_compiling(_refuse_if_for_one_host)
