@@ -15,6 +15,8 @@ import moeway
 import multi_gpu
 from moeway import rocm
 from moeway._backends.gpu import exchange as gpu
+from moeway._backends.gpu import members
+from moeway._jax import modules
 from support import harness, launch, model
 
 
@@ -42,7 +44,7 @@ def raised(call):
 def disagree_then_recover():
     if jax.__version__ != "0.9.1" and not multi_gpu.wants_real_gpus():
         # Gloo, which the emulator has in place of RCCL, stalls there between unlike programs. So
-        # the gathers are answered here: rank i is GPU i, and a chain of calls needs no tickets.
+        # the gathers are answered here: a chain of calls needs no tickets.
         mock.patch.object(gpu, "_gather", lambda *_: jnp.arange(2, dtype=jnp.int32)).start()
     program = harness.Program(round_trip)
     # Each process believes that the other's rows are as wide as its own.
@@ -57,6 +59,10 @@ def test_ranks_that_disagree_get_nan_and_one_error_and_then_work():
     assert launch.run(disagree_then_recover, **multi_gpu.options(2, 1)) == [(True, cause, True)] * 2
 
 
+def name_the_other_gpu(call, name, _):
+    modules.set_words(call, name, [jax.devices()[0].id])
+
+
 def lose_a_peer_between_the_verbs():
     def first_half(x, ids):
         routing = harness.route(ids, num_experts=2)
@@ -66,8 +72,8 @@ def lose_a_peer_between_the_verbs():
     rows, routing = jax.block_until_ready(program.jitted(*program.put(x, ids)))
     combine = harness.Program(moeway.combine).jitted.lower(rows, routing).compile()
     if launch.index() == 1:
-        # After this error it still joins XLA's gathers, but starts no kernel.
-        with mock.patch.object(gpu, "_members", lambda *_: jnp.array([77], np.int32)):
+        # After this error it still joins the emulator's gathers, but starts no kernel.
+        with mock.patch.object(members, "set_words", name_the_other_gpu):
             alone = harness.Program(first_half, jax.sharding.Mesh(jax.local_devices(), "ep"))
             assert "table of members" in raised(lambda: alone.jitted(x, ids))
         print(raised(lambda: combine(rows, routing)), flush=True)
@@ -129,11 +135,21 @@ def raise_at_once_then_leave():
         program(x, np.full_like(ids, 999), weights, experts)
     rocm.set_blocking(False)
     arguments = program.put(x, ids, weights, experts)
-    compiled = program.jitted.lower(*arguments).compile().as_text()
-    assert compiled.count('_pe"') == 1, "the verbs of a program share one look-up of the members"
     for _ in range(4):
         program.jitted(*arguments)
 
 
 def test_blocking_calls_raise_their_own_error_and_exit_with_work_in_flight_is_clean():
     launch.run(raise_at_once_then_leave, **multi_gpu.options())
+
+
+def gather_the_members():
+    with mock.patch.object(members, "CAN_BE_LISTED", False):
+        program = harness.Program(round_trip)
+        compiled = program.jitted.lower(*program.put(*operands())).compile().as_text()
+        assert compiled.count('_pe"') == 1, "the verbs of a program share one look-up"
+        assert (program(*operands()) == 1).all()
+
+
+def test_a_jax_that_does_not_say_which_devices_it_compiles_for_still_works():
+    launch.run(gather_the_members, **multi_gpu.options(devices=2))

@@ -34,6 +34,11 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     parser.add_argument("cases", nargs="*", metavar="case", help="what to run; all by default")
     parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
     parser.add_argument("--rounds", type=int, default=7, help="the turns of each contender (7)")
+    parser.add_argument(
+        "--counts",
+        action="store_true",
+        help="with the gpu case: count on the emulator, and time nothing",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the threads case as SVG")
     args = parser.parse_args(argv)
@@ -41,6 +46,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         parser.error(f"there is no case {unknown[0]!r}; choose from {', '.join(CASES)}")
     if args.rounds < 1:
         parser.error(f"--rounds must be at least 1, not {args.rounds}")
+    if args.counts and args.cases != ["gpu"]:
+        parser.error("--counts is for the gpu case alone: python -m moeway bench gpu --counts")
     if args.chart and args.cases and "threads" not in args.cases:
         parser.error("--chart draws the threads case, which is not among those chosen")
     if args.chart and not args.chart.parent.is_dir():
@@ -57,7 +64,8 @@ def main(argv: list[str]) -> int:
     tables, failures = [], []
     for name in args.cases or CASES:
         try:
-            for table in importlib.import_module(CASES[name][0]).run(options):
+            module = "moeway._cli.bench.counts" if args.counts else CASES[name][0]
+            for table in importlib.import_module(module).run(options):
                 tables.append(table)
                 report.progress("")
                 if not args.json:

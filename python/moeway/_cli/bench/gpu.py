@@ -1,6 +1,7 @@
 """Each verb on the AMD GPUs of this process, in the units of mori's benchmark."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,14 +14,15 @@ import moeway
 from moeway._backends.gpu import world as gpu_world
 from moeway._cli.bench import report, timing, workload
 from moeway._cli.bench.workload import AXIS, SHAPES, Options, Workload
+from moeway._config import Layout, Rounding
 
 #: mori publishes its bandwidth for this many tokens.
 PREFILL_TOKENS = 4096
 #: The calls by which the longer of two programs differs from the shorter.
 NUM_CALLS = 16
 
-NOTE = """GB/s is the bytes of the rows that the average rank receives, its own included, over the
-time; a token has one row on each of its ranks. mori's dispatch includes what route does here."""
+NOTE = """GB/s is the bytes of the tokens that the average rank receives, its own included, over the
+time; in either layout, a token counts once on each of its ranks. mori's dispatch includes what route does here."""
 
 
 def run(options: Options) -> Iterator[report.Table]:
@@ -32,40 +34,72 @@ def run(options: Options) -> Iterator[report.Table]:
     title = f"{len(devices)} x {devices[0].device_kind}"
     if gpu_world.is_emulated():
         title = f"{len(devices)} EMULATED GPUs: these times say nothing about hardware"
-    rows = []
+    verbs, programs = [], []
     for name in options.shapes:
         report.progress(f"GPUs: {name}")
-        shape = SHAPES[name]
-        shape = shape._replace(
-            num_tokens=PREFILL_TOKENS if name == "prefill" else shape.num_tokens,
-            num_experts=len(devices) * math.ceil(shape.num_experts / len(devices)),
-        )
-        work = workload.make(shape, devices)
-        rows += [
-            {"shape": name, "tokens": shape.num_tokens, **row} for row in _verbs(work, options)
-        ]
-    yield report.Table("gpu", title, rows, NOTE)
+        work = make_workload(name, devices)
+        labels = {"shape": name, "tokens": work.shape.num_tokens}
+        for layout in ("rank", "expert"):
+            verbs += [{**labels, "layout": layout, **row} for row in _verbs(work, layout, options)]
+        programs.append({**labels, **_programs(work, options)})
+    yield report.Table("gpu", title, verbs, NOTE)
+    yield report.Table("gpu programs", f"whole programs, for each layer; {title}", programs)
 
 
-def _verbs(work: Workload, options: Options) -> Iterator[report.Row]:
-    def route(ids: jax.Array) -> moeway.Routing:
+def make_workload(name: str, devices: list[jax.Device]) -> Workload:
+    """One of the shapes, with the tokens that mori's figures are for."""
+    shape = SHAPES[name]
+    shape = shape._replace(
+        num_tokens=PREFILL_TOKENS if name == "prefill" else shape.num_tokens,
+        num_experts=len(devices) * math.ceil(shape.num_experts / len(devices)),
+    )
+    return workload.make(shape, devices)
+
+
+def _programs(work: Workload, options: Options) -> report.Row:
+    """Round trips from the launch to the result, beside XLA's own collectives."""
+    ways = {"once": {}, "twice": {"rounding": "twice"}, "xla": {"backend": "xla"}}
+    contenders = {}
+    for name, way in ways.items():
+        per_rank = functools.partial(workload.with_moeway, **way)
+        contenders[f"{name} µs"] = work.forward(per_rank)
+        contenders[f"{name}, both ways µs"] = work.both_ways(per_rank)
+    times = timing.race_layers(contenders, options.rounds)
+    gpu_world.check()
+    return {name: 1000 * time for name, time in times.items()}
+
+
+def _verbs(work: Workload, layout: Layout, options: Options) -> Iterator[report.Row]:
+    def route(ids: jax.Array, rounding: Rounding = "once") -> moeway.Routing:
         return moeway.route(
-            ids, num_experts=work.shape.num_experts, axis_name=AXIS, layout="rank", backend="native"
+            ids,
+            num_experts=work.shape.num_experts,
+            axis_name=AXIS,
+            capacity=work.capacity if layout == "expert" else None,
+            layout=layout,
+            rounding=rounding,
+            backend="native",
         )
 
     def round_trip(_: Workload, x: jax.Array, ids: jax.Array) -> Any:
         routing = route(ids)
         rows = moeway.dispatch(x, routing)
         num_copies = moeway.combine(jnp.ones_like(rows[:, :1]), routing)
-        return routing, rows, moeway.combine(rows, routing) / num_copies
+        return routing, route(ids, "twice"), rows, moeway.combine(rows, routing) / num_copies
 
     x, ids, _ = work.operands
-    routing, rows, back = jax.jit(work.sharded(round_trip))(x, ids)
+    routing, twice, rows, back = jax.jit(work.sharded(round_trip))(x, ids)
     workload.check(back, x, 0.02)
-    num_values = float(np.mean(routing.num_rows)) * work.shape.hidden
+    owners = np.asarray(ids) // (work.shape.num_experts // work.num_ranks)
+    num_pairs = (owners[..., None] == np.arange(work.num_ranks)).any(axis=1).sum()
+    num_values = float(num_pairs) / work.num_ranks * work.shape.hidden
 
     def moving(
-        verb: Callable[..., jax.Array], name: str, array: jax.Array, **wire: Any
+        verb: Callable[..., jax.Array],
+        name: str,
+        array: jax.Array,
+        routing: moeway.Routing = routing,
+        **wire: Any,
     ) -> report.Row:
         def step(zero: jax.Array, array: jax.Array, routing: moeway.Routing) -> jax.Array:
             routing = dataclasses.replace(routing, source=routing.source + zero)
@@ -82,6 +116,8 @@ def _verbs(work: Workload, options: Options) -> Iterator[report.Row]:
     yield moving(moeway.dispatch, "dispatch float8", x.astype(jnp.float8_e4m3fnuz))
     yield moving(moeway.combine, "combine bfloat16", rows)
     yield moving(moeway.combine, 'combine wire="fp8"', rows, wire="fp8")
+    if layout == "expert":
+        yield moving(moeway.combine, 'combine rounding="twice"', rows, twice)
 
 
 def _microseconds(
