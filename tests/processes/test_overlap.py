@@ -35,4 +35,4 @@ def each_side_waits_for_the_other():
 
 
 def test_the_work_and_the_exchange_are_under_way_at_once():
-    launch.run(each_side_waits_for_the_other, processes=2, distributed=True)
+    launch.run(each_side_waits_for_the_other, processes=2)
