@@ -75,7 +75,10 @@ def groups_within_hosts_train_with_the_kernels_alone():
     specs = {"in_specs": (tokens, tokens, tokens, P("ep")), "out_specs": tokens}
     program, operands = harness.Program(model.layer, mesh, **specs), model.operands(0, 2, 2)
     assert native_calls(program, *operands) == {"route", "dispatch", "combine"}
-    got = jax.jit(model.with_gradients(program.mapped))(*program.put(*operands))
+    step = jax.jit(model.with_gradients(program.mapped)).lower(*program.put(*operands)).compile()
+    musters = re.findall(r'target="moeway_[a-z]+_verdict"', step.as_text())
+    assert len(musters) == 1, "the verbs of a program share one muster"
+    got = step(*program.put(*operands))
     model.assert_close(harness.fetch(got), jax.jit(model.with_gradients(model.dense))(*operands))
 
 

@@ -47,6 +47,6 @@ class Muster:
     def _call(self, name: str, result: jax.ShapeDtypeStruct, *operands: jax.Array) -> jax.Array:
         ranks, num_devices = self.topology.ranks, jax.sharding.get_abstract_mesh().size
         firsts = np.arange(0, num_devices, ranks.size)[:, None] + ranks[self.topology.hosts, 0]
-        config = np.int32([ranks.size, *firsts.ravel()])
+        config = np.array([ranks.size, *firsts.ravel()], np.int32)
         target = f"moeway_{self.platform}_{name}"
         return custom_call(target, [self.device.place, *operands], [result], config=config)[0]

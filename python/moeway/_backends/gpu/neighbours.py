@@ -42,7 +42,8 @@ class Neighbours:
     def call(self, verb: Verb, config: Config, operands: Arrays, results: Types) -> Arrays:
         """Makes a native call, whose tables count seats."""
         ranks = self.topology.ranks
-        packed = np.int32(dataclasses.replace(config, num_ranks=self.topology.num_seats).pack(1))
+        config = dataclasses.replace(config, num_ranks=self.topology.num_seats)
+        packed = np.array(config.pack(1), np.int32)
         seated = Device(jnp.stack([self.seat, jnp.int32(0)]), self.device.mesh_axes, packed)
         first = self.device.place[1] * ranks.size
         operands = [take(self.pes, first + take(jnp.asarray(ranks), self.host)), *operands]

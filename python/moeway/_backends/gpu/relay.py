@@ -30,7 +30,7 @@ class Arrivals(NamedTuple):
     tables: list[jax.Array]
     #: The position of each on the rail, and for each position on the rail the index of its token.
     origin: jax.Array
-    index: jax.Array
+    token_idx: jax.Array
 
 
 class Relay:
@@ -94,7 +94,7 @@ class Relay:
         kind = jax.ShapeDtypeStruct((len(arrivals.origin), result.shape[1]), result.dtype)
         operands = [*arrivals.tables, *arrivals.tokens, rows]
         (products,) = self._neighbours.call("dot", _plain(self._config), operands, [kind])
-        products = self._swap(take(products, arrivals.index)).reshape(-1, *result.shape)
+        products = self._swap(take(products, arrivals.token_idx)).reshape(-1, *result.shape)
         own = jnp.take_along_axis(products, self._slot_hosts[None], 0, mode="clip")[0]
         return [jnp.where(self._slot_hosts >= 0, own, 0)]
 
