@@ -5,6 +5,7 @@ others of the same name, so the backward pass and a recomputation have such regi
 is needed here. Only when a region is lowered are its verbs told from the rest, and begun first.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -79,7 +80,12 @@ def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
     def begin_of(eqn: JaxprEqn) -> lowering.Begin | None:
         if not _is_verb(eqn):
             return None
-        return lowering.in_two_phases(platform, eqn.primitive, eqn.params["config"], module)
+        primitive, config = eqn.primitive, eqn.params["config"]
+        if primitive is not _primitives.combine_gradients_p:
+            return lowering.in_two_phases(platform, primitive, config, module)
+        multiplying = dataclasses.replace(config, with_products=True)
+        begin = lowering.in_two_phases(platform, _primitives.dispatch_p, multiplying, module)
+        return begin and functools.partial(_begin_gradients, begin, config)
 
     def waits_for_processes(eqn: JaxprEqn) -> bool:
         if not _is_verb(eqn) or eqn.primitive in (_primitives.route_p, _primitives.verify_p):
@@ -106,6 +112,21 @@ def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
         return evaluation.read(region.jaxpr.outvars)
 
     return mlir.lower_fun(evaluate, multiple_results=True)(with_all_manual_axes(ctx), *operands)
+
+
+def _begin_gradients(
+    begin: lowering.Begin, config: Config, operands: Sequence[Any], results: Sequence[Any]
+) -> tuple[list[jax.Array], lowering.Finish]:
+    """Begins the dispatch in a combine's backward pass. Its products go back once it has ended."""
+    to_rows, to_weights = results
+    products = jax.ShapeDtypeStruct(to_rows.shape[:1], to_weights.dtype)
+    in_flight, finish = begin(operands, [to_rows, products])
+
+    def finish_both(in_flight: list[jax.Array]) -> list[jax.Array]:
+        rows, products = finish(in_flight)
+        return [rows, _primitives.products_by_slot(*operands[:3], products, config=config)]
+
+    return in_flight, finish_both
 
 
 def _in_two_phases(

@@ -234,7 +234,14 @@ def _combine_gradients(
 ) -> list[Any]:
     multiplying = dataclasses.replace(config, with_products=True)
     to_rows, products = dispatch_p.bind(source, slots, weights, x, rows, config=multiplying)
-    return [to_rows, _bind_exact(dot_p, config, source, slots, _ones(weights), products[:, None])]
+    return [to_rows, products_by_slot(source, slots, weights, products, config=config)]
+
+
+def products_by_slot(
+    source: Any, slots: Any, weights: Any, products: Any, *, config: Config
+) -> Any:
+    """Brings the products of a dispatch back: the gradient of a combine's weights."""
+    return _bind_exact(dot_p, config, source, slots, _ones(weights), products[:, None])
 
 
 def _drop_unused_gradient(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:

@@ -107,9 +107,9 @@ def combine(
 ) -> Any:
     """Brings each token's rows back to its rank, and sums them.
 
-    The sum is taken in float32 (float64 for float64), and rounded once; a partial sum that
-    crosses between hosts is rounded once more. Two runs give the same bits. Padding rows are never
-    read.
+    The sum is taken in float32 (float64 for float64), and rounded once. With the routing's
+    `rounding="twice"`, each rank's part of it is rounded first, and so is a part that crosses
+    between CPU hosts. Two runs give the same bits. Padding rows are never read.
 
         out = moeway.combine(expert_outputs, routing, weights)
 
@@ -180,14 +180,12 @@ def fetch_experts(
         return _overlap.beside(lambda: jax.tree.unflatten(tree, leaves), meanwhile)
 
     # An expert is a wide token. Its rows are its groups, and its id serves as their source.
-    # The XLA back end sizes its buffers for experts by what a single plan can lend.
-    is_one_plan = routing._loans.shape[1] == config.num_ranks
     config = dataclasses.replace(
         config,
         capacity=config.num_local_buckets,
         alignment=1,
         num_rounds=1,
-        carries_experts=is_one_plan,
+        carries_experts=True,
     )
     tables = _verified(routing, routing.group_experts, routing._loans)
     # One call gives its results one type, so arrays that vary over other axes travel apart.

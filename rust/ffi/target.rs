@@ -60,23 +60,31 @@ macro_rules! target {
     }};
 }
 
-/// Makes the [`Target`] of each verb from the start of their names, their [`Memory`], a
-/// `fn(Verb, Call) -> Result<()>`, and any [`Extras`].
+/// Makes the [`Target`] of each verb from the start of their names, their [`Memory`], and a
+/// `fn(Verb, Call) -> Result<()>`. The [`Extras`] may follow, with such a function to initialize.
 #[macro_export]
 macro_rules! verb_targets {
     ($prefix:literal, $memory:expr, $execute:expr) => {
-        $crate::verb_targets!($prefix, $memory, $execute, Default::default())
+        $crate::verb_targets!($prefix, $memory, $execute, |_, _| Ok(()), false)
     };
-    ($prefix:literal, $memory:expr, $execute:expr, $extras:expr) => {
-        $crate::verb_targets!($prefix, $memory, $execute, $extras;
+    ($prefix:literal, $memory:expr, $execute:expr, $initialize:expr, $is_recordable:expr) => {
+        $crate::verb_targets!($prefix, $memory, [$execute, $initialize], $is_recordable;
             Route "route", Dispatch "dispatch", Combine "combine", Dot "dot")
     };
-    ($prefix:literal, $memory:expr, $execute:expr, $extras:expr; $($verb:ident $name:literal),*) => {{
+    ($prefix:literal, $memory:expr, $stages:expr, $is_recordable:expr;
+        $($verb:ident $name:literal),*) => {{
         use $crate::core::verb::Verb;
-        const EXECUTE: fn(Verb, $crate::ffi::Call<'_>) -> $crate::Result<()> = $execute;
-        [$($crate::target!(concat!($prefix, $name), $memory, Verb::$verb.name(), |call| {
-            EXECUTE(Verb::$verb, call)
-        }, $extras)),*]
+        const STAGES: [fn(Verb, $crate::ffi::Call<'_>) -> $crate::Result<()>; 2] = $stages;
+        [$($crate::target!(
+            concat!($prefix, $name),
+            $memory,
+            Verb::$verb.name(),
+            |call| STAGES[0](Verb::$verb, call),
+            $crate::ffi::Extras {
+                initialize: Some(|call| STAGES[1](Verb::$verb, call)),
+                is_recordable: $is_recordable,
+            }
+        )),*]
     }};
 }
 

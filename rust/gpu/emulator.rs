@@ -161,7 +161,7 @@ impl Runner {
             let queued = catch_panic(|| {
                 // The ROCm platform does this in a stage that the CPU's does not have.
                 if let Some(pes) = request.pes().filter(|_| self.local.begins(launch)) {
-                    self.local.attend(stream, pes)?;
+                    self.local.attend(stream, request.verb(), pes)?;
                 }
                 // SAFETY: the emulator's device memory is the host's, and the buffers outlive the
                 // wait, which for a call that is only begun is that of its `finish`.

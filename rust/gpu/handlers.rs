@@ -11,7 +11,7 @@ use super::{DeviceArray, Exchange, GpuPe, GridChoice, Members, kernels};
 use crate::core::config::Config;
 use crate::core::tensor::{DType, Shape};
 use crate::core::verb::{Terms, Verb};
-use crate::ffi::{Buffer, Buffers, Call, Extras, Launch, Memory, Target};
+use crate::ffi::{Buffer, Buffers, Call, Launch, Memory, Target};
 use crate::gpu::driver::Stream;
 use crate::{Error, Result, ensure, target, verb_targets};
 
@@ -31,29 +31,17 @@ pub fn targets() -> Vec<Target> {
         let (local, stream) = locate(&call)?;
         finish(&local, stream, call.buffers())
     });
-    const LISTED: Extras = Extras {
-        initialize: Some(attend),
-        is_recordable: false,
-    };
-    const RECORDED: Extras = Extras {
-        is_recordable: true,
-        ..LISTED
-    };
     [
         &verb_targets!("moeway_rocm_", Memory::Device, |verb, call| {
             execute(Request::gathered(verb, &call)?, &call)
         })[..],
-        &verb_targets!(
-            "moeway_rocm_listed_",
-            Memory::Device,
-            execute_listed,
-            LISTED
-        ),
+        &verb_targets!("moeway_rocm_listed_", Memory::Device, listed, attend, false),
         &verb_targets!(
             "moeway_rocm_recorded_",
             Memory::Device,
-            execute_listed,
-            RECORDED
+            listed,
+            attend,
+            true
         ),
         &[number, finish],
     ]
@@ -74,12 +62,12 @@ fn locate<'a>(call: &'a Call<'_>) -> Result<(std::sync::Arc<Local>, Stream<'a>)>
 
 /// Raises the fault of an earlier launch. Nothing of this one has been queued, so nothing is left
 /// running when XLA frees its buffers.
-fn attend(call: Call<'_>) -> Result<()> {
+fn attend(verb: Verb, call: Call<'_>) -> Result<()> {
     let (local, stream) = locate(&call)?;
-    local.attend(stream, &world::numbers_of(call.int32s("members")?)?)
+    local.attend(stream, verb, &world::numbers_of(call.int32s("members")?)?)
 }
 
-fn execute_listed(verb: Verb, call: Call<'_>) -> Result<()> {
+fn listed(verb: Verb, call: Call<'_>) -> Result<()> {
     execute(Request::listed(verb, &call)?, &call)
 }
 
@@ -153,6 +141,11 @@ impl Request {
     fn read(verb: Verb, call: &Call<'_>, seating: Seating) -> Result<Self> {
         let terms = Terms::new(verb, Config::unpack(call.int32s("config")?)?);
         Ok(Self { terms, seating })
+    }
+
+    /// Its verb.
+    pub fn verb(&self) -> Verb {
+        self.terms.verb
     }
 
     /// The PE of each rank of each group, if the call lists them.

@@ -57,9 +57,9 @@ impl Local {
         found.and_then(|idx| begun.remove(idx)).is_some()
     }
 
-    /// Gets `stream` ready for calls between `pes`, which all make this call. If any of them holds a
+    /// Gets `stream` ready for `verb` between `pes`, which all make this call. If any of them holds a
     /// fault, all raise it, at this call or a later one. Otherwise the host does not wait.
-    pub fn attend(&self, stream: Stream<'_>, pes: &[u8]) -> Result<()> {
+    pub fn attend(&self, stream: Stream<'_>, verb: Verb, pes: &[u8]) -> Result<()> {
         let is_member = |local: &&Arc<Self>| pes.contains(&(local.pe.pe_idx() as u8));
         let has_news = |local: &Arc<Self>| local.pe.shows_fault() || local.is_wary.load(Relaxed);
         let wants = LOCAL.read().iter().filter(is_member).any(has_news);
@@ -67,7 +67,7 @@ impl Local {
             let meet = |pes: &[u8]| {
                 let (members, mesh) = (Members::Listed { pes, place: 0 }, (pes.len(), 1));
                 // SAFETY: these members have no table in device memory.
-                unsafe { self.pe.roll_call(stream, members, mesh, Verb::Route) }
+                unsafe { self.pe.roll_call(stream, members, mesh, verb) }
             };
             self.is_wary.store(false, Relaxed);
             // The host does not know of recorded calls. A round of its own ends after them all.

@@ -19,18 +19,11 @@ SPELLINGS = {
 #: Four waves then fit on each SIMD, so a block of the largest size can run.
 MAX_VGPRS = 128
 MAX_LDS_BYTES = 16 << 10
-#: What each kernel has no use for. A quantised share is under 16 bytes.
+#: What each kernel has no use for.
 LACKS = {
     "moeway_atomic": "load store deadline",
     "moeway_barrier": "load store",
-    "moeway_combine_blocks4": "load",
-    "moeway_combine_blocks8": "load",
-    "moeway_combine_fp4": "load",
-    "moeway_combine_fp8": "load",
     "moeway_copy": "deadline",
-    "moeway_dot": "store",
-    "moeway_offer": "deadline",
-    "moeway_offer_blockwise": "store deadline",
     "moeway_positions": "load store deadline release acquire",
     "moeway_roll_call": "load store",
     "moeway_route": "load store",
@@ -99,3 +92,10 @@ def test_fences_wide_accesses_and_deadlines_are_in_the_machine_code(code_object)
             assert first is None or first[0].startswith("s_waitcnt"), name
         if name in ("moeway_atomic", "moeway_shmem"):
             assert set(re.findall(r"global_atomic_([a-z]+)", body)) == {"add", "swap", "cmpswap"}
+
+
+def test_fp8_is_converted_by_the_hardware_that_can(code_object):
+    for name in ("moeway_dispatch_numbers", "moeway_combine_fp8", "moeway_twice_fp8"):
+        body = output(llvm("llvm-objdump"), f"--disassemble-symbols={name}", code_object)
+        found = [instruction in body for instruction in ("v_cvt_pk_fp8_f32", "v_cvt_f32_fp8")]
+        assert found == [code_object.name != "gfx90a"] * 2, name

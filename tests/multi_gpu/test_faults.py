@@ -13,10 +13,9 @@ import pytest
 
 import moeway
 import multi_gpu
-from moeway import rocm
+from moeway import _native, rocm
 from moeway._backends.gpu import exchange as gpu
 from moeway._backends.gpu import members
-from moeway._jax import modules
 from support import harness, launch, model
 
 
@@ -59,10 +58,6 @@ def test_ranks_that_disagree_get_nan_and_one_error_and_then_work():
     assert launch.run(disagree_then_recover, **multi_gpu.options(2, 1)) == [(True, cause, True)] * 2
 
 
-def name_the_other_gpu(call, name, _):
-    modules.set_words(call, name, [jax.devices()[0].id])
-
-
 def lose_a_peer_between_the_verbs():
     def first_half(x, ids):
         routing = harness.route(ids, num_experts=2)
@@ -73,9 +68,10 @@ def lose_a_peer_between_the_verbs():
     combine = harness.Program(moeway.combine).jitted.lower(rows, routing).compile()
     if launch.index() == 1:
         # After this error it still joins the emulator's gathers, but starts no kernel.
-        with mock.patch.object(members, "set_words", name_the_other_gpu):
-            alone = harness.Program(first_half, jax.sharding.Mesh(jax.local_devices(), "ep"))
-            assert "table of members" in raised(lambda: alone.jitted(x, ids))
+        _native.rocm_set_numbers({device.id: 77 for device in jax.devices()})
+        alone = harness.Program(first_half, jax.sharding.Mesh(jax.local_devices(), "ep"))
+        assert "table of members" in raised(lambda: alone.jitted(x, ids))
+        _native.rocm_set_numbers({device.id: idx for idx, device in enumerate(jax.devices())})
         print(raised(lambda: combine(rows, routing)), flush=True)
         time.sleep(200)
     with contextlib.suppress(KeyboardInterrupt):

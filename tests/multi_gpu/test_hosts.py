@@ -21,7 +21,6 @@ import multi_gpu
 from moeway import mori, rocm
 from moeway._backends import xla
 from moeway._backends.gpu import topology
-from moeway._routing import made_here
 from support import WHOLE, harness, inputs, launch, model, reference
 
 #: GPUs 0 and 1 are on one host. The order shows that a rank's host is not taken from its number.
@@ -32,11 +31,6 @@ HOST_OF_RANK = np.array(MIXED) // 2
 def mesh_of(*numbers, **sizes):
     devices = np.array(jax.devices())[list(numbers)]
     return Mesh(devices.reshape(*sizes.values() or [-1]), tuple(sizes) or "ep")
-
-
-def twice(routing):
-    config = dataclasses.replace(routing._config, rounding="twice")
-    return made_here(dataclasses.replace(routing, _config=config))
 
 
 @contextlib.contextmanager
@@ -88,7 +82,7 @@ def check_verbs_across_hosts():
     rows = inputs.normal(np.random.default_rng(2), (4 * plan.capacity, 40))
 
     def verbs(x, ids, weights, rows):
-        routing = twice(harness.route(ids, num_experts=8))
+        routing = harness.route(ids, num_experts=8, rounding="twice")
         out, pull_back = jax.vjp(lambda r, w: moeway.combine(r, routing, w), rows, weights)
         return routing, moeway.dispatch((x, ids), routing, wire="fp8"), out, *pull_back(x)
 
@@ -132,7 +126,7 @@ def a_token_crosses_once_each_way_in_its_small_form():
         return exchange(operand, output, **tables)
 
     def round_trip(x, ids, weights):
-        routing = twice(harness.route(ids, num_experts=8))
+        routing = harness.route(ids, num_experts=8, rounding="twice")
         return moeway.combine(moeway.dispatch(x, routing, wire="fp8"), routing, weights)
 
     with ragged(), mock.patch.object(jax.lax, "ragged_all_to_all", counted):

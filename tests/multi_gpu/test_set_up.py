@@ -37,7 +37,7 @@ def use_faulty_kernels():
 def with_a_faulty_kernel(processes, devices, in_process):
     options = multi_gpu.options(processes, devices)
     usual = options["env"]
-    faulty = {"MOEWAY_EMULATOR_FAULTY": "moeway_dot"}
+    faulty = {"MOEWAY_EMULATOR_FAULTY": "moeway_positions"}
     return {**options, "env": lambda idx: {**usual(idx), **(faulty if idx == in_process else {})}}
 
 
@@ -51,7 +51,7 @@ def test_a_wrong_kernel_in_one_process_makes_auto_fall_back_and_native_raise_in_
     for (warning,), refusal in launch.run(use_faulty_kernels, **with_a_faulty_kernel(2, 1, 1)):
         for message in (warning, refusal):
             assert "GPU 1 of the job: its kernels fail moeway's self-check" in message
-            assert "weight gradient of float16" in message and "clang" in message
+            assert "source positions differs" in message and "clang" in message
 
 
 def start_shmem_and_ask_the_doctor():

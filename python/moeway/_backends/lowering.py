@@ -48,10 +48,11 @@ def in_two_phases(
     platform: str | None, primitive: Primitive, config: Config, module: Any
 ) -> Begin | None:
     """The traceable way to begin a primitive and finish it later, if its back end has one."""
+    if (verb := _VERBS.get(primitive)) not in ("dispatch", "combine"):
+        return None
     whole = choose(platform, config, module)
     if not isinstance(whole, functools.partial) or whole.func is not gpu.exchange:
         return None
-    verb = _VERBS[primitive]
     begin = functools.partial(gpu.begin, verb, config, **whole.keywords)
     return jax.named_scope(f"moeway.{verb}")(begin)
 

@@ -35,7 +35,7 @@ def begin(
         return [*exchange(verb, config, operands, results, platform=platform)], lambda done: done
 
     def finish(in_flight: list[jax.Array]) -> Arrays:
-        # The operands stay alive until here. Neither half may be dropped or merged without the other.
+        # The operands stay alive until here. XLA must not drop or merge one half alone.
         aliases = {idx: idx for idx in range(len(in_flight))}
         target, arrays = f"moeway_{platform}_finish", [*in_flight, *operands]
         return custom_call(target, arrays, results, aliases=aliases, has_side_effect=True)

@@ -49,7 +49,10 @@ class Transport:
         num_tokens, top_k, _ = self.slots.shape
         if self.config.carries_experts:
             # Each expert is at home, and is lent whole at most once. A loan splits at most one.
-            return min(num_tokens * top_k, 2 * num_tokens + self.config.num_ranks - 1)
+            # The parts of `chunks=` each have a plan, and their loans travel together.
+            num_ranks = self.config.num_ranks
+            lent = top_k // num_ranks * (num_tokens + num_ranks - 1)
+            return min(num_tokens * top_k, num_tokens + lent)
         return num_tokens * top_k
 
     @property

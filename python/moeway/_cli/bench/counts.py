@@ -21,8 +21,8 @@ NUM_GPUS = 8
 _FIELDS = np.dtype([(name, np.uint64) for name in ("launches", "notes", "link", "memory", "late")])
 _COLLECTIVES = re.compile(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter)|ragged_all_to_all")
 
-NOTE = """Each figure is the mean over the GPUs, in the expert layout and with the least capacity that fits.
-Late MB is the part of the memory's that comes after the last row has arrived over a link. RCCL
+NOTE = """Each figure is the mean over the GPUs, in the expert layout at the least capacity.
+Late MB is the part of the memory's that comes after the last bytes have arrived over a link. RCCL
 calls, and the calls that XLA may record in a command buffer, are those of the program for ROCm."""
 
 

@@ -22,7 +22,8 @@ PREFILL_TOKENS = 4096
 NUM_CALLS = 16
 
 NOTE = """GB/s is the bytes of the tokens that the average rank receives, its own included, over the
-time; in either layout, a token counts once on each of its ranks. mori's dispatch includes what route does here."""
+time; in either layout, a token counts once on each of its ranks. mori's dispatch includes
+what route does here."""
 
 
 def run(options: Options) -> Iterator[report.Table]:
