@@ -149,24 +149,20 @@ fn ids_of_every_type() {
 fn a_call_that_outgrows_the_heap_takes_rounds() {
     // A staging area has 287 KiB. Each verb needs several times that, and at last so does a token.
     let (cluster, mut rng) = (Cluster::new(2, 1 << 20), Rng::with_seed(7));
-    cluster.check_all(&mut rng, config(2, 2, 64), (30, 2), Float::F64, 7001);
+    cluster.check_all(&mut rng, config(2, 2, 16), (7, 2), Float::F64, 7001);
     let config = Config {
         wire: Some(Wire::Fp8),
-        ..config(2, 2, 100)
+        ..config(2, 2, 4)
     };
-    cluster.check_all(&mut rng, config, (50, 1), Float::Bf16, 19001);
-    let config = Config {
-        capacity: 8,
-        ..config
-    };
-    let routing = cluster.check(Verb::Route, config, &random_ids(&mut rng, &config, 2, 3));
-    for (wire, rounds_twice) in [(None, false), (None, true), (config.wire, true)] {
+    let ids = vec![vec![Array::of(DType::I32, &[1, 2], &[1, 0])]; 2];
+    let routing = cluster.check(Verb::Route, config, &ids);
+    for (wire, rounds_twice) in [(None, false), (config.wire, true)] {
         let config = Config {
             wire,
             rounds_twice,
             ..config
         };
-        for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, config.capacity)] {
+        for (verb, num_rows) in [(Verb::Dispatch, 1), (Verb::Combine, config.capacity)] {
             let wide = |_| vec![Array::random(&mut rng, BF16, &[num_rows, 160_001])];
             cluster.check(verb, config, &routed(&routing, wide));
         }

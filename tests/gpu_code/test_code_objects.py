@@ -86,6 +86,8 @@ def test_fences_wide_accesses_and_deadlines_are_in_the_machine_code(code_object)
         lacking = {feature for feature, pattern in wanted.items() if not re.search(pattern, body)}
         assert lacking <= set(LACKS.get(name, "").split()), name
         assert not re.search(r"\b(scratch_|s_swappc|s_trap)", body), name
+        # These round once where the CPU rounds twice, and one form loses the sign of a zero.
+        assert not re.search(r"_mix(lo|hi)_b?f16", body), name
         # A write-back is awaited before the next store, and PCIe carries only three atomics.
         for after in body.split("buffer_wbl2")[1:]:
             first = re.search(r"s_waitcnt vmcnt\(0\)|\w+_(store|atomic)|s_barrier|s_endpgm", after)

@@ -1,5 +1,6 @@
 """What a launch on the GPUs of one host holds, and in which order XLA runs it."""
 
+import os
 import re
 
 import jax
@@ -13,7 +14,7 @@ from moeway import _native, rocm
 from support import harness, launch, model
 
 #: With this, XLA records even the shortest run of kernels in a command buffer.
-RECORD_ALL = {"XLA_FLAGS": "--xla_gpu_graph_min_graph_size=1"}
+RECORD_ALL = {"XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_graph_min_graph_size=1"}
 
 
 def launch_again_and_again():

@@ -23,7 +23,9 @@ def layer(x, ids, weights, experts, *, gate_first=False, axis_name="ep", **optio
     routing = harness.route(ids, num_experts=num_experts, axis_name=axis_name, **options)
     experts = moeway.fetch_experts(experts, routing)
     rows = moeway.dispatch(x, routing, weights if gate_first else None)
-    rows = jnp.tanh(jnp.einsum("ri,rio->ro", rows, experts[routing.expert], precision="highest"))
+    # On a GPU, the gradient of `experts[routing.expert]` would be summed in any order.
+    groups = jax.nn.one_hot(routing.expert, len(experts), dtype=experts.dtype)
+    rows = jnp.tanh(jnp.einsum("ri,rg,gio->ro", rows, groups, experts, precision="highest"))
     return moeway.combine(rows, routing, None if gate_first else weights)
 
 

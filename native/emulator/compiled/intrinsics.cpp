@@ -74,6 +74,7 @@ const DispatchPacket* amdgcn_dispatch_ptr() {
 }
 
 u32 amdgcn_readfirstlane_i32(u32 value) { return uniform(value); }
+u32 amdgcn_readfirstlane_i1(u32 value) { return uniform(value); }
 // Only the lowest bit of an `i1` is defined.
 u64 amdgcn_ballot_i64(u32 vote) { return ballot(vote & 1); }
 u32 amdgcn_ds_bpermute(u32 byte, u32 value) { return shuffle(value, byte / 4); }

@@ -27,7 +27,7 @@ _EDITS = {
     r"@llvm\.amdgcn\.([\w.]+)": lambda match: "@amdgcn_" + match[1].replace(".", "_"),
     r"(@amdgcn_.*) immarg": r"\1",
     # A value that is pinned to a vector register, and the wait for a wave's stores.
-    r'(<4 x i32> asm "", "=)v,0"': r'\1x,0"',
+    r'((?:<4 x i32>|float) asm "", "=)v,0"': r'\1x,0"',
     r'"", "=v,0"': '"", "=r,0"',
     r'"s_waitcnt vmcnt\(0\)"': '""',
 }

@@ -18,7 +18,10 @@ struct F16 {
   using Bits = u16;
   using Wide = float;
   MOEWAY_DEVICE static Wide widen(Bits bits) { return bit_cast<_Float16>(bits); }
-  MOEWAY_DEVICE static Bits narrow(Wide x) { return x != x ? 0x7e00 : bit_cast<u16>(_Float16(x)); }
+  MOEWAY_DEVICE static Bits narrow(Wide x) {
+    // clang 22 would merge a product with this rounding, as `a * b + 0`, and lose a negative zero.
+    return x != x ? 0x7e00 : bit_cast<u16>(_Float16(per_lane(x)));
+  }
 };
 
 struct BF16 {

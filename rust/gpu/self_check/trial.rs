@@ -118,8 +118,12 @@ impl Trial<'_> {
         let finding = match pe.settle().and(pe.take_shmem_fault()) {
             Err(error) if pe.has_failed() => return Err(error),
             Err(error) => Some(format!("{what} reports a fault ({error})")),
-            Ok(()) if self.before == self.after => None,
-            Ok(()) => Some(format!("{what} differs from the CPU's result")),
+            Ok(()) => (self.before.iter().zip(&self.after).enumerate())
+                .find(|(_, (found, wanted))| found != wanted)
+                .map(|(idx, (found, wanted))| {
+                    let bytes = format!("byte {idx} is {found:#04x}, not {wanted:#04x}");
+                    format!("{what} differs from the CPU's result ({bytes})")
+                }),
         };
         let (num_trials, first_finding) = &mut *self.bench.tally.lock();
         *num_trials += 1;
