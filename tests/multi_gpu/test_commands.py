@@ -11,7 +11,7 @@ import pytest
 
 import multi_gpu
 from moeway._cli import bench, doctor
-from moeway._cli.bench import gpu as gpu_bench
+from moeway._cli.bench import workload
 from support import launch
 
 
@@ -42,7 +42,7 @@ def test_both_say_what_they_ran_on():
 
 
 def count():
-    ids = np.asarray(gpu_bench.make_workload("tiny", jax.devices()).operands[1])
+    ids = np.asarray(workload.make(workload.SHAPES["tiny"], jax.devices()).operands[1])
     return ids, printed(bench.main, "gpu", "--counts", "--shapes=tiny", "--json")
 
 

@@ -17,13 +17,18 @@ from moeway._cli.bench import gpu, report, workload
 from moeway._cli.bench.workload import AXIS, Options, Workload
 
 NUM_GPUS = 8
+#: The most tokens that are run. All of prefill's, on one machine, would take about 20 GB.
+MAX_TOKENS = 1024
+#: The default heap, cut as prefill's tokens are, so that a call takes the rounds that it would.
+HEAP_SIZE = (2 << 30) * MAX_TOKENS // gpu.PREFILL_TOKENS
 #: The fields of `Counts` in native/emulator/counts.cpp.
 _FIELDS = np.dtype([(name, np.uint64) for name in ("launches", "notes", "link", "memory", "late")])
 _COLLECTIVES = re.compile(r"stablehlo\.(all_\w+|collective_\w+|reduce_scatter)|ragged_all_to_all")
 
-NOTE = """Each figure is the mean over the GPUs, in the expert layout at the least capacity.
-Late MB is the part of the memory's that comes after the last bytes have arrived over a link. RCCL
-calls, and the calls that XLA may record in a command buffer, are those of the program for ROCm."""
+NOTE = f"""Each figure is the mean over the GPUs, in the expert layout at the least capacity.
+At most {MAX_TOKENS} tokens are run, and the MB of more are scaled up from those. Late MB is the
+part of the memory's that comes after the last bytes have arrived over a link. RCCL calls, and the
+calls that XLA may record in a command buffer, are those of the program for ROCm."""
 
 
 def run(options: Options) -> Iterator[report.Table]:
@@ -35,11 +40,16 @@ def run(options: Options) -> Iterator[report.Table]:
     # A process that has started JAX keeps the devices that it has.
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", NUM_GPUS)
+    moeway.configure(heap_size=HEAP_SIZE)
     devices, rows = gpu_world.devices(), []
     for name in options.shapes:
         report.progress(f"counts: {name}")
-        work = gpu.make_workload(name, devices)
-        rows += [{"shape": name, "tokens": work.shape.num_tokens, **row} for row in _calls(work)]
+        shape = gpu.shape_of(name, len(devices))
+        num_run = min(shape.num_tokens, MAX_TOKENS)
+        for row in _calls(workload.make(shape._replace(num_tokens=num_run), devices)):
+            for key in ("link MB", "memory MB", "late MB"):
+                row[key] *= shape.num_tokens / num_run
+            rows.append({"shape": name, "tokens": shape.num_tokens, **row})
     yield report.Table("counts", f"counted on {len(devices)} EMULATED GPUs", rows, NOTE)
 
 

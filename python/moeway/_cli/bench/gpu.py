@@ -13,7 +13,7 @@ import numpy as np
 import moeway
 from moeway._backends.gpu import world as gpu_world
 from moeway._cli.bench import report, timing, workload
-from moeway._cli.bench.workload import AXIS, SHAPES, Options, Workload
+from moeway._cli.bench.workload import AXIS, SHAPES, Options, Shape, Workload
 from moeway._config import Layout, Rounding
 
 #: mori publishes its bandwidth for this many tokens.
@@ -38,7 +38,7 @@ def run(options: Options) -> Iterator[report.Table]:
     verbs, programs = [], []
     for name in options.shapes:
         report.progress(f"GPUs: {name}")
-        work = make_workload(name, devices)
+        work = workload.make(shape_of(name, len(devices)), devices)
         labels = {"shape": name, "tokens": work.shape.num_tokens}
         for layout in ("rank", "expert"):
             verbs += [{**labels, "layout": layout, **row} for row in _verbs(work, layout, options)]
@@ -47,14 +47,13 @@ def run(options: Options) -> Iterator[report.Table]:
     yield report.Table("gpu programs", f"whole programs, for each layer; {title}", programs)
 
 
-def make_workload(name: str, devices: list[jax.Device]) -> Workload:
+def shape_of(name: str, num_gpus: int) -> Shape:
     """One of the shapes, with the tokens that mori's figures are for."""
     shape = SHAPES[name]
-    shape = shape._replace(
+    return shape._replace(
         num_tokens=PREFILL_TOKENS if name == "prefill" else shape.num_tokens,
-        num_experts=len(devices) * math.ceil(shape.num_experts / len(devices)),
+        num_experts=num_gpus * math.ceil(shape.num_experts / num_gpus),
     )
-    return workload.make(shape, devices)
 
 
 def _programs(work: Workload, options: Options) -> report.Row:
