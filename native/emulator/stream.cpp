@@ -1,5 +1,5 @@
-// The HIP stand-in: streams and events. Each is a thread that works through a queue, with a further thread for
-// each other compute unit, so that the blocks of a grid really run at the same time.
+// The HIP stand-in: streams and events. Each is a thread that works through a queue, with a further
+// thread for each other compute unit, so that the blocks of a grid really run at the same time.
 
 #include <algorithm>
 #include <condition_variable>
@@ -183,6 +183,8 @@ HIP_API hipError_t hipStreamSynchronize(Stream* handle) {
   if (stream && stream->recording) return refuse(hipErrorStreamCaptureUnsupported);
   return checked(stream ? stream->queue.drain() : hipErrorInvalidHandle);
 }
+
+HIP_API hipError_t hipDeviceSynchronize() { return drain_device(current_device()), hipSuccess; }
 
 HIP_API int hipGetStreamDeviceId(Stream* handle) {
   const auto stream = find(handle);

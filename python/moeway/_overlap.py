@@ -70,6 +70,11 @@ def _holds_a_verb(eqn: JaxprEqn) -> bool:
     return any(map(_is_verb, phases.nested([eqn])))
 
 
+def _may_end_the_launch(eqn: JaxprEqn) -> bool:
+    """Whether it may raise, after which XLA would reuse the arrays of a call that is in flight."""
+    return any(_is_verb(one) or "callback" in one.primitive.name for one in phases.nested([eqn]))
+
+
 def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
     """Lowers a region in phases, or gives `None` if it is best left to XLA as it stands."""
     module = ctx.module_context
@@ -93,7 +98,7 @@ def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
         return lowering.choose(platform, eqn.params["config"], module) is cpu.exchange
 
     arrange: Arrangement = functools.partial(_in_two_phases, begin_of)
-    order = phases.split(region.jaxpr, lambda eqn: begin_of(eqn) is not None, _holds_a_verb)
+    order = phases.split(region.jaxpr, lambda eqn: begin_of(eqn) is not None, _may_end_the_launch)
     # In one process the cores do the copying, so there is no wait to hide. Along an axis that is
     # not manual, XLA would gather the operands of the calls that keep the order.
     mesh = jax.sharding.get_abstract_mesh()

@@ -35,6 +35,7 @@ pub mod kind {
     pub const UNLIKE_PLACEMENT: u32 = 16;
     pub const FOREIGN_ROUTING: u32 = 17;
     pub const OVERLAPPED: u32 = 18;
+    pub const ASTRAY: u32 = 19;
 }
 
 /// A fault. native/include/moeway/status.h has the same layout, and says what each field means.
@@ -197,6 +198,11 @@ pub fn to_error(fault: Fault, timeout: Duration) -> Option<Error> {
              this one at its place",
             fault.value
         )),
+        kind::ASTRAY => Error::Rocm(
+            "the GPUs are out of step, since they once disagreed about a call's mesh; restart the \
+             job"
+            .into(),
+        ),
         kind::OVERLAPPED => Error::Rocm(
             "two calls ran at once; do not set XLA's --xla_gpu_command_buffer_scheduling_mode to \
              CONCURRENT"

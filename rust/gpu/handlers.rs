@@ -169,6 +169,22 @@ impl Request {
         operands: &[Buffer],
         results: &[Buffer],
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let outcome = unsafe { self.queue(local, stream, operands, results) };
+        if outcome.is_err() && matches!(stream.is_recording(), Ok(false)) {
+            // The launch ends here, and XLA reuses the arrays of the calls that it has begun.
+            let _ = local.pe.finish(stream);
+        }
+        outcome
+    }
+
+    unsafe fn queue(
+        self,
+        local: &Local,
+        stream: Stream<'_>,
+        operands: &[Buffer],
+        results: &[Buffer],
+    ) -> Result<()> {
         let (terms, config, mut operands) = (&self.terms, self.terms.config, operands);
         let mut take = |name: &str, len: usize| {
             let (found, wanted) = (operands.split_off_first(), Shape::new(DType::I32, &[len]));
@@ -188,7 +204,7 @@ impl Request {
                     // Earlier launches may have had other members, so only some of these may hold a
                     // fault. One that raised it alone would strand the others.
                     let mesh = (config.num_ranks, config.num_groups);
-                    local.take_stock()?;
+                    local.catch_up(stream, terms.verb)?;
                     // SAFETY: the caller's promise.
                     unsafe { local.pe.roll_call(stream, members, mesh, terms.verb) }?;
                     local.settle()?;

@@ -29,6 +29,7 @@ use super::world::{self, Local};
 use crate::core::config::{Config, Place};
 use crate::core::fault;
 use crate::core::tensor::{DType, Shape};
+use crate::core::verb::Verb;
 use crate::cpu::settle;
 use crate::ffi::{Buffer, Buffers, Call, Launch, Memory, Target};
 use crate::gpu::driver::{OwnedStream, Pinned, Stream};
@@ -248,8 +249,8 @@ impl Turn<'_> {
 
     /// Waits for the calls that were queued, and takes their fault for the muster to raise.
     fn take_fault(&self) -> Option<Error> {
-        let taken = self.local.take_stock().and_then(|()| self.local.settle());
-        taken.err()
+        let noted = self.local.catch_up(self.stream, Verb::Route);
+        noted.and_then(|()| self.local.settle()).err()
     }
 
     /// JAX may reuse a lowering for other devices, whose PE numbers would then name wrong GPUs.

@@ -2,6 +2,7 @@
 //! [`queue`](super::queue) holds its calls.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
@@ -26,6 +27,8 @@ pub struct GpuPe {
     pub(super) num_compute_units: usize,
     pub(super) summons: Summons,
     pub(super) queue: Mutex<Queue>,
+    /// A call has been recorded, so the GPU may have calls that the host does not know of.
+    pub(super) has_recorded: AtomicBool,
     // Freeing this waits for the kernels, so it comes before what else they use.
     pub(super) state: DeviceMemory,
     pub(super) status: Pinned<abi::Status>,
@@ -74,6 +77,7 @@ impl GpuPe {
             num_compute_units: num_compute_units.unwrap_or(1),
             summons: Summons::new(board),
             queue: Mutex::default(),
+            has_recorded: AtomicBool::new(false),
             state,
             status: Pinned::new(device)?,
             kernels,

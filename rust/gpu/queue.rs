@@ -6,6 +6,7 @@
 //! [`GpuPe::roll_call`] first gives every member of a launch the fault that any of them holds.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use parking_lot::MutexGuard;
@@ -28,6 +29,7 @@ pub enum Members<'a> {
         /// The PE of each rank of each group.
         pes: &'a [u8],
         /// The address of this PE's rank and group, as two int32, to check the list by. Or zero.
+        /// A call that runs beside others leaves it alone, as its caller may reuse it at once.
         place: u64,
     },
     /// Device memory says, as it must when only the compiled program knows.
@@ -136,7 +138,7 @@ impl GpuPe {
                     pes.len()
                 );
                 listed[..size].copy_from_slice(pes);
-                (place, 0)
+                (if is_beside { 0 } else { place }, 0)
             }
             Members::InOrder => {
                 ensure!(
@@ -153,6 +155,7 @@ impl GpuPe {
             !(is_recorded && is_beside),
             "a call that runs beside others cannot be recorded"
         );
+        self.has_recorded.fetch_or(is_recorded, Relaxed);
         if !is_recorded {
             self.take_up(&mut queue, stream, is_beside)?;
         }
@@ -260,6 +263,30 @@ impl GpuPe {
             queue.failure.is_some() || (has_ended && self.completed() >= queue.last_serial)
         };
         self.queue.try_lock().is_some_and(is_idle)
+    }
+
+    /// A thread that ends once all recorded calls that are queued now have, if there can be any.
+    /// Only HIP knows of those, and its wait has no bound.
+    pub(super) fn watch_recordings(&self) -> Result<Option<JoinHandle<Result<()>>>> {
+        let (device, has_recorded) = (self.device(), self.has_recorded.load(Relaxed));
+        let start = || thread::Builder::new().spawn(move || device.synchronize());
+        let started = (has_recorded && self.status.broken.load(Acquire) == 0)
+            .then(start)
+            .transpose();
+        started.map_err(|error| Error::system("starting a thread", error))
+    }
+
+    /// Waits for the recorded calls that are queued, and for all other work of the GPU.
+    pub fn await_recordings(&self) -> Result<()> {
+        let Some(watcher) = self.watch_recordings()?.filter(|_| !self.has_failed()) else {
+            return Ok(());
+        };
+        let progress = || match watcher.is_finished() {
+            true => Ok(u64::MAX),
+            false => Ok(self.num_rounds()),
+        };
+        progress::wait(self, u64::MAX, settings::timeout(), progress)?;
+        watcher.join().unwrap_or(Ok(()))
     }
 
     /// Whether a call has left a fault that has yet to be raised. It does not wait.

@@ -69,8 +69,12 @@ pub fn wind_down() -> Vec<Error> {
         .unwrap_or_default();
     let pes = Vec::from_iter(watched.iter().filter_map(|one| one.pe.upgrade()));
     let (start, sessions) = (Instant::now(), Session::all());
-    let is_idle =
-        || pes.iter().all(|pe| pe.is_idle()) && sessions.iter().all(|it| it.requests.is_idle());
+    let watchers = Vec::from_iter(pes.iter().filter_map(|pe| pe.watch_recordings().ok()?));
+    let is_idle = || {
+        watchers.iter().all(|watcher| watcher.is_finished())
+            && pes.iter().all(|pe| pe.is_idle())
+            && sessions.iter().all(|it| it.requests.is_idle())
+    };
     while start.elapsed() < EXIT_GRACE && !is_idle() {
         thread::sleep(Duration::from_millis(1));
     }
@@ -94,6 +98,9 @@ pub fn wind_down() -> Vec<Error> {
         }
     }
     pes.iter().for_each(|pe| pe.stop());
+    while start.elapsed() < EXIT_GRACE + PATIENCE && !watchers.iter().all(|it| it.is_finished()) {
+        thread::sleep(Duration::from_millis(1));
+    }
     faults.retain(|error| !matches!(error.cause(), Error::Interrupted { .. }));
     faults
 }

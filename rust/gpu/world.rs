@@ -64,19 +64,25 @@ impl Local {
         let has_news = |local: &Arc<Self>| local.pe.shows_fault() || local.is_wary.load(Relaxed);
         let wants = LOCAL.read().iter().filter(is_member).any(has_news);
         if self.pe.summons.take_turn(pes, wants)? {
-            let meet = |pes: &[u8]| {
-                let (members, mesh) = (Members::Listed { pes, place: 0 }, (pes.len(), 1));
-                // SAFETY: these members have no table in device memory.
-                unsafe { self.pe.roll_call(stream, members, mesh, verb) }
-            };
             self.is_wary.store(false, Relaxed);
-            // The host does not know of recorded calls. A round of its own ends after them all.
-            meet(&[self.pe.pe_idx() as u8])?;
-            self.take_stock()?;
-            meet(pes)?;
+            self.catch_up(stream, verb)?;
+            self.meet(stream, verb, pes)?;
             self.settle()?;
         }
         self.pe.finish(stream)
+    }
+
+    /// [`Self::take_stock`], once the recorded calls on `stream` have ended too. The host does not
+    /// know of those, but a round of its own ends after them all.
+    pub fn catch_up(&self, stream: Stream<'_>, verb: Verb) -> Result<()> {
+        self.meet(stream, verb, &[self.pe.pe_idx() as u8])?;
+        self.take_stock()
+    }
+
+    fn meet(&self, stream: Stream<'_>, verb: Verb, pes: &[u8]) -> Result<()> {
+        let (members, mesh) = (Members::Listed { pes, place: 0 }, (pes.len(), 1));
+        // SAFETY: these members have no table in device memory.
+        unsafe { self.pe.roll_call(stream, members, mesh, verb) }
     }
 
     /// Waits for the calls that were queued, and raises their fault.
@@ -89,7 +95,7 @@ impl Local {
 
     /// Waits for the calls that were queued, and notes their fault. The GPU forgets it if this
     /// process has raised it already, in a launch on other GPUs.
-    pub fn take_stock(&self) -> Result<()> {
+    fn take_stock(&self) -> Result<()> {
         if let Some((id, error)) = self.pe.pending_fault()?
             && self
                 .faults

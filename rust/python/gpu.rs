@@ -65,7 +65,8 @@ fn rocm_sweep(py: Python<'_>) -> Result<Vec<usize>> {
 #[pyfunction]
 fn rocm_settle(py: Python<'_>) -> Result<()> {
     // One fault is raised at a time, so that the next check finds any other.
-    py.detach(|| world::local().iter().try_for_each(|local| local.check()))
+    let check = |local: &world::Local| local.pe.await_recordings().and_then(|()| local.check());
+    py.detach(|| world::local().iter().try_for_each(|local| check(local)))
 }
 
 /// Names the folders in which HIP is looked for, unless JAX has loaded it.

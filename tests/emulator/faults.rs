@@ -128,6 +128,34 @@ fn a_roll_call_gives_every_member_the_fault_of_any() {
     );
 }
 
+/// Queues a route on one GPU, between the PEs of `table`.
+fn route_among(cluster: &Cluster, pe: usize, table: &[i32], last_id: i32) -> Staged {
+    let (gpu, config) = (&cluster.gpus[pe], config(table.len(), 6, 20));
+    let ids = &ids([[0, 1, 2, last_id]])[0];
+    let call = gpu.stage(Verb::Route, config, Some(table), ids);
+    gpu.enqueue(&call, cluster).unwrap();
+    call
+}
+
+#[test]
+fn a_call_that_follows_two_faults_loses_neither() {
+    let cluster = Cluster::new(2, HEAP);
+    let _alone = [0, 1].map(|pe| route_among(&cluster, pe as usize, &[pe], 10 + pe));
+    let _together = [0, 1].map(|pe| route_among(&cluster, pe, &[0, 1], 0));
+    let errors = cluster.settle();
+    assert!(errors[0].contains("is 10,") && errors[1].contains("is 11,"));
+}
+
+#[test]
+fn ranks_that_disagreed_about_their_mesh_never_use_unlike_areas() {
+    let cluster = Cluster::new(3, HEAP);
+    let tables: [&[i32]; 3] = [&[0, 1, 2], &[0, 1], &[0, 2]];
+    let _unlike = [0, 1, 2].map(|pe| route_among(&cluster, pe, tables[pe], 0));
+    assert!(cluster.settle().iter().all(|it| it.contains("disagree")));
+    let _alike = [0, 1, 2].map(|pe| route_among(&cluster, pe, tables[0], 0));
+    assert!(cluster.settle().iter().all(|it| it.contains("out of step")));
+}
+
 #[test]
 fn an_overflow_in_one_group_reaches_the_other() {
     let cluster = Cluster::new(4, HEAP);

@@ -7,8 +7,10 @@ use std::time::Duration;
 use fastrand::Rng;
 use libloading::Library;
 use moeway::core::config::Config;
+use moeway::core::fault::roll_call_signature;
 use moeway::core::tensor::DType;
 use moeway::core::verb::Verb;
+use moeway::gpu::Members;
 use moeway::gpu::driver::{OwnedStream, Stream};
 
 use crate::cluster::*;
@@ -108,6 +110,34 @@ fn a_fault_in_a_recording_is_raised() {
     gpu.stream.get().synchronize().unwrap();
     assert!(gpu.pe.shows_fault());
     assert!(cluster.settle()[0].contains("expert_ids[0, 0] is 7"));
+}
+
+#[test]
+fn the_host_can_wait_for_a_recording_that_has_yet_to_begin() {
+    let (cluster, config) = (Cluster::new(1, HEAP), config(1, 1, 1));
+    let gpu = &cluster.gpus[0];
+    let [good, bad] = [0, 7].map(|id| {
+        let ids = [Array::of(DType::I32, &[1, 1], &[id])];
+        let call = gpu.stage(Verb::Route, config, None, &ids);
+        let recording = Recording::of(gpu.stream.get(), || gpu.enqueue(&call, &cluster).unwrap());
+        (call, recording)
+    });
+    (0..200).for_each(|_| good.1.replay(gpu.stream.get()));
+    bad.1.replay(gpu.stream.get());
+    gpu.pe.await_recordings().unwrap();
+    assert!(gpu.pe.shows_fault());
+}
+
+#[test]
+fn a_call_that_is_begun_is_not_given_its_place() {
+    let cluster = Cluster::new(1, HEAP);
+    let (gpu, pes, place) = (&cluster.gpus[0], &[0], 4096);
+    let (stream, signature) = (gpu.stream.get(), roll_call_signature(Verb::Route));
+    for is_beside in [false, true] {
+        let members = Members::Listed { pes, place };
+        let rounds = gpu.pe.call((stream, is_beside), members, (1, 1), signature);
+        assert_eq!(rounds.unwrap().arguments(false).place == 0, is_beside);
+    }
 }
 
 #[test]

@@ -69,6 +69,19 @@ def test_the_work_lies_between_the_phases_of_a_verb_forward_and_backward(two_pha
     model.assert_close(lowered.compile()(x, ids, x[0]), want)
 
 
+def test_a_callback_waits_for_the_end_of_the_verb_since_it_may_raise(two_phases):
+    def send(x, ids):
+        def meanwhile():
+            return jnp.sin(x), jax.pure_callback(np.copy, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+
+        return moeway.dispatch(x, harness.route(ids, num_experts=8), meanwhile=meanwhile)
+
+    text = harness.Program(send, check_vma=False).jitted.lower(*model.operands(0)[:2]).as_text()
+    assert (
+        text.index("stablehlo.sine") < text.rindex("_barrier") < text.index("python_cpu_callback")
+    )
+
+
 def test_each_part_is_computed_while_its_neighbours_travel(two_phases):
     def both_ways(x, ids):
         out, pull_back = jax.vjp(lambda x: sine_layer(x, ids, chunks=3), x)

@@ -32,12 +32,13 @@ enum class FaultKind : u32 {
   UnlikePlacement,
   ForeignRouting,
   Overlapped,
+  Astray,
 };
 
 // Whether the PEs are out of step after a fault, so that it is never cleared.
 MOEWAY_DEVICE bool is_final(FaultKind kind) {
   return (kind >= FaultKind::Stalled && kind <= FaultKind::BadMembers) ||
-         kind == FaultKind::Overlapped;
+         kind >= FaultKind::Overlapped;
 }
 
 struct Fault {

@@ -27,7 +27,9 @@ struct Remark {
 struct alignas(128) Note {
   u64 call;
   u32 signature[kSignatureWords];
-  Remark remark;
+  u16 area;        // The staging area that it takes the call to have.
+  u16 is_flagged;  // These two are its remark.
+  u32 demand;
   Fault fault;
 };
 

@@ -99,7 +99,8 @@ template <class Args>
 MOEWAY_DEVICE const Args& keep(const Args& args) {
   typedef u64 Word __attribute__((may_alias));
   MOEWAY_SHARED Args kept;
-  for (u32 i = thread_idx(); thread_idx() < kLanes && i < sizeof(Args) / sizeof(Word); i += kLanes) {
+  for (u32 i = thread_idx(); thread_idx() < kLanes && i < sizeof(Args) / sizeof(Word);
+       i += kLanes) {
     reinterpret_cast<Word*>(&kept)[i] = reinterpret_cast<const Word*>(&args)[i];
   }
   block_barrier();

@@ -165,9 +165,7 @@ struct Quantised {
     codes = Small::encode_all(values);
   }
 
-  MOEWAY_DEVICE typename F::Wide get(u32 i) const {
-    return restored<F, Small>(codes, i, scale);
-  }
+  MOEWAY_DEVICE typename F::Wide get(u32 i) const { return restored<F, Small>(codes, i, scale); }
 
   MOEWAY_DEVICE void load(const u8* row, const Share& share) {
     if (share.count == 0) return;

@@ -64,7 +64,9 @@ class Team {
       for (u32 word = 0; word < kSignatureWords; ++word) {
         note.signature[word] = call_.signature[word];
       }
-      note.remark = remark;
+      note.area = area();
+      note.is_flagged = remark.is_flagged;
+      note.demand = remark.demand;
       note.fault = fault;
       release_fence();
       store_flag(&note.call, member.call);
@@ -91,6 +93,7 @@ class Team {
       const FaultKind kind = note(meeting, i).fault.kind;
       if (kind != FaultKind::None) object(is_final(kind) ? kBroken : kFaulty, i);
       if (first_difference(meeting, i) < kSignatureWords) object(kDiffers, i);
+      if (note(meeting, i).area != note(meeting, 0).area) object(kAstray, i);
     }
     return objection() == 0;
   }
@@ -99,8 +102,8 @@ class Team {
   MOEWAY_DEVICE Remark largest_remark(Meeting meeting) const {
     Remark largest = {};
     for (u32 i = lane_idx(); i < size(); i += kLanes) {
-      const Remark remark = note(meeting, i).remark;
-      largest = {largest.is_flagged | remark.is_flagged, max(largest.demand, remark.demand)};
+      const Note& theirs = note(meeting, i);
+      largest = {largest.is_flagged | theirs.is_flagged, max(largest.demand, theirs.demand)};
     }
     return {ballot(largest.is_flagged) != 0, wave_max(largest.demand)};
   }
@@ -145,8 +148,9 @@ class Team {
   }
 
   // Ends the round and tells the host. The last block calls it, with any fault that every member
-  // has found by itself after the meeting.
-  MOEWAY_DEVICE void conclude(Fault found = {}) const {
+  // has found by itself after the meeting. A fault that this PE holds may be one that no host has
+  // seen, so it stays, unless the round `replaces` it.
+  MOEWAY_DEVICE void conclude(Fault found = {}, bool replaces = false) const {
     if (!absent()) {
       for (u32 i = thread_idx(); i < size(); i += block_threads()) {
         state().calls[shared().members[i].pe] = shared().members[i].call;
@@ -160,8 +164,10 @@ class Team {
     state().found = state().claimed[kPreparing] = state().claimed[kSending] = state().running = 0;
     Status& status = *call_.status;
     if (fault.kind != FaultKind::None) {
-      state().fault = fault;
-      publish(fault, status.fault);
+      if (replaces || is_final(fault.kind) || state().fault.kind == FaultKind::None) {
+        state().fault = fault;
+      }
+      publish(state().fault, status.fault);
     }
     release_fence();
     if (is_final(fault.kind)) store_flag(&status.broken, 1u);
@@ -172,7 +178,7 @@ class Team {
  private:
   // Objections and missing members are ranked by one word: the gravest, then the lowest member.
   static constexpr u32 kMemberBits = 16, kMemberMask = (1u << kMemberBits) - 1;
-  enum Gravity : u32 { kDiffers = 1, kFaulty, kBroken, kMissing };
+  enum Gravity : u32 { kAstray = 1, kDiffers, kFaulty, kBroken, kMissing };
   enum Absence : u32 { kPresent, kEarlierFault, kBadMembers };
 
   struct Member {
@@ -203,6 +209,9 @@ class Team {
   }
   MOEWAY_DEVICE State& state() const { return *call_.state; }
   MOEWAY_DEVICE u32 size() const { return call_.num_groups * call_.num_ranks; }
+  MOEWAY_DEVICE u32 area() const {
+    return size() == call_.num_pes ? state().num_whole_calls % 2 : 2;
+  }
 
   // Whether `holds(i)` for every i below `count`. A wave calls it.
   template <class Holds>
@@ -219,8 +228,7 @@ class Team {
     for (u32 i = 0; !call_.place && i < size(); ++i) own = call_.listed[i] == call_.pe ? i : own;
     const u32 rank = call_.place ? call_.place[0] : own % num_ranks();
     const u32 group = call_.place ? call_.place[1] : own / num_ranks(), first = group * num_ranks();
-    const u32 area = size() == call_.num_pes ? state().num_whole_calls % 2 : 2;
-    const u64 staging = call_.staging + area * call_.area_bytes + call_.signal_bytes;
+    const u64 staging = call_.staging + area() * call_.area_bytes + call_.signal_bytes;
     const bool is_good = all(size(), [&](u32 i) {
       const u32 entry = call_.members ? call_.members[i] : call_.listed[i];
       const u32 pe = min(entry, kMaxPes - 1);
@@ -276,8 +284,8 @@ class Team {
   }
 
   MOEWAY_DEVICE const Note& note(Meeting meeting, u32 member) const {
-    return shared().inbox->notes[shared().members[member].call % 2][meeting]
-                                [shared().members[member].pe];
+    return shared()
+        .inbox->notes[shared().members[member].call % 2][meeting][shared().members[member].pe];
   }
   MOEWAY_DEVICE bool has_note(Meeting meeting, u32 member) const {
     return load_flag(&note(meeting, member).call) == shared().members[member].call;
@@ -324,6 +332,7 @@ class Team {
     const Meeting meeting = shared().meeting;
     const u32 member = member_of(shared().objection), gravity = shared().objection >> kMemberBits;
     if (gravity > kDiffers) return note(meeting, member).fault;
+    if (gravity == kAstray) found = member_fault(FaultKind::Astray, member);
     if (gravity == kDiffers) {
       const u32 word = first_difference(meeting, member);
       found = member_fault(FaultKind::Mismatch, member);

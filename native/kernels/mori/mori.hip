@@ -1,4 +1,5 @@
-// What only the drop-in needs: the combine of rows that are quantised in its way, and the source positions.
+// What only the drop-in needs: the combine of rows that are quantised in its way, and the source
+// positions.
 
 #include "../verbs/combine.h"
 
@@ -37,8 +38,7 @@ MOEWAY_DEVICE void send_row(const Round& round, const u8* window, u8* staged, u3
   float scale = Small::scale_for(scales[lane]);
   if (Small::kBits == 8 && scale < 1) scale = 1;
   scales[lane] = bit_cast<u32>(scale);
-  if (lane < kRowBlocks)
-    store_streaming(staged + Staged::scale_at(window_width, lane), scale);
+  if (lane < kRowBlocks) store_streaming(staged + Staged::scale_at(window_width, lane), scale);
   wave_barrier();
 
   for (u32 step = 0; step < Share::num_steps(window_width); ++step) {

@@ -1,6 +1,6 @@
-// combine: each token adds its rows in the order of k, so the result does not depend on timing or on
-// the size of the grid. When it rounds twice, each rank first adds the rows that it holds for the
-// token, and that sum takes the place of the first of them.
+// combine: each token adds its rows in the order of k, so the result does not depend on timing or
+// on the size of the grid. When it rounds twice, each rank first adds the rows that it holds for
+// the token, and that sum takes the place of the first of them.
 #pragma once
 
 #include "replies.h"

@@ -55,7 +55,8 @@ MOEWAY_DEVICE void receive_bytes(const Round& round, const Tile& tile, const Pay
     Piece piece(round.window_bytes(payload), index);
     piece.load(arrived(round, payload, rank, token));
     const Order* orders = round.orders(rank, token);
-    for (u32 i = 0; i < count; ++i) piece.store(round.row_of(payload, payload.output, orders[i].row));
+    for (u32 i = 0; i < count; ++i)
+      piece.store(round.row_of(payload, payload.output, orders[i].row));
   });
 }
 
@@ -150,13 +151,12 @@ struct WithProducts : Dispatch<false> {
       tile.for_each_ordered(payload, Tile::kWholeRow, [&](u32 rank, u32 token, u32 count, u32) {
         for (u32 i = 0; i < count; ++i) {
           const Order order = round.orders(rank, token)[i];
-          const auto product = dot_product<F>(
-              arrived(round, payload, rank, token),
-              round.row_of(payload, round.args.others, order.row),
-              payload.row_bytes / sizeof(typename F::Bits),
-              [&](const Plain<F>& x, const Share& share) {
-                store_scaled(round, payload, order, x, share);
-              });
+          const auto product = dot_product<F>(arrived(round, payload, rank, token),
+                                              round.row_of(payload, round.args.others, order.row),
+                                              payload.row_bytes / sizeof(typename F::Bits),
+                                              [&](const Plain<F>& x, const Share& share) {
+                                                store_scaled(round, payload, order, x, share);
+                                              });
           store_product(round.args.products, order.row, product);
         }
       });

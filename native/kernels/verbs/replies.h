@@ -15,11 +15,13 @@ struct Replies {
 
   // This rank's row for an order. The drop-in's operand may have fewer rows than the capacity.
   MOEWAY_DEVICE static const u8* ordered_row(const Round& round, u32 row) {
-    return round.row_of(payload(round), payload(round).input, min(row, payload(round).num_rows - 1));
+    return round.row_of(payload(round), payload(round).input,
+                        min(row, payload(round).num_rows - 1));
   }
 
   MOEWAY_DEVICE static u8* place(const Round& round, u32 rank, u32 token, u32 k) {
-    return round.staged(payload(round), rank, round.index_of(0, token) * round.args.routing.top_k + k);
+    return round.staged(payload(round), rank,
+                        round.index_of(0, token) * round.args.routing.top_k + k);
   }
 
   // Where the row of a kept slot of this rank's is, once it has arrived.
@@ -33,12 +35,13 @@ struct Replies {
   template <class Reply>
   MOEWAY_DEVICE static void for_each_reply(const Round& round, const Tile& tile, u64 unit_bytes,
                                            Reply reply) {
-    tile.for_each_ordered(payload(round), unit_bytes, [&](u32 rank, u32 token, u32 count, u32 unit) {
-      for (u32 i = 0; i < count && round.is_staged(payload(round), rank); ++i) {
-        const Order order = round.orders(rank, token)[i];
-        reply(ordered_row(round, order.row), place(round, rank, token, order.k), unit);
-      }
-    });
+    tile.for_each_ordered(
+        payload(round), unit_bytes, [&](u32 rank, u32 token, u32 count, u32 unit) {
+          for (u32 i = 0; i < count && round.is_staged(payload(round), rank); ++i) {
+            const Order order = round.orders(rank, token)[i];
+            reply(ordered_row(round, order.row), place(round, rank, token, order.k), unit);
+          }
+        });
   }
 
   MOEWAY_DEVICE static void send(const Round& round, const Tile& tile) {

@@ -9,7 +9,7 @@ MOEWAY_KERNEL(moeway_roll_call, Call) {
   const Team team(keep(args));
   team.post(kFirst, {});
   team.await(kFirst);
-  team.conclude();
+  team.conclude({}, /*replaces=*/true);
 }
 
 }  // namespace moeway::roll_call

@@ -43,7 +43,8 @@ constexpr u64 kForged = 1ull << 32, kForeign = 2ull << 32;
 
 // Reports any index that `route` cannot have written, and any row in use past the `num_rows` that
 // the caller has. The copies pass over both.
-MOEWAY_DEVICE void check_routing(Crew crew, const Team& team, const Routing& routing, u32 num_rows) {
+MOEWAY_DEVICE void check_routing(Crew crew, const Team& team, const Routing& routing,
+                                 u32 num_rows) {
   for_each_thread(crew, u64(routing.num_tokens) * routing.top_k, [&](u64 i) {
     const Slot slot = routing.slots[i];
     if (slot.rank >= 0 && !is_kept(team, routing, slot)) team.report(kForged);

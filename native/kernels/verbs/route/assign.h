@@ -61,7 +61,8 @@ MOEWAY_DEVICE void find_sources(const Router& router) {
 
 // Calls `visit(slot)` for each slot of a sender's token that asks for `queue`.
 template <class Visit>
-MOEWAY_DEVICE void for_each_slot(const Router& router, u32 sender, u32 token, u32 queue, Visit visit) {
+MOEWAY_DEVICE void for_each_slot(const Router& router, u32 sender, u32 token, u32 queue,
+                                 Visit visit) {
   const u32 top_k = router.args.routing.top_k;
   for (u32 slot = token * top_k; slot < (token + 1) * top_k; ++slot) {
     if (router.of(sender).wishes()[slot].queue == queue) visit(slot);

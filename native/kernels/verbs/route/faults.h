@@ -43,12 +43,13 @@ MOEWAY_DEVICE Fault reported_fault(const Router& router) {
   return fault;
 }
 
-// The same once the buffers are laid out, when an overflow shows too. Unless faults are only flagged,
-// every rank of a group finds the same one.
+// The same once the buffers are laid out, when an overflow shows too. Unless faults are only
+// flagged, every rank of a group finds the same one.
 MOEWAY_DEVICE Fault final_fault(const Router& router) {
   const RouteArgs& args = router.args;
   if (router.team.reported()) return reported_fault(router);
-  for (u32 rank = 0; args.on_overflow == Overflow::Error && rank < router.team.num_ranks(); ++rank) {
+  for (u32 rank = 0; args.on_overflow == Overflow::Error && rank < router.team.num_ranks();
+       ++rank) {
     const u32 demand = router.own().demands()[rank];
     if (demand <= args.routing.capacity) continue;
     Fault fault = router.team.own_fault(FaultKind::Overflow, demand, args.routing.capacity, 0);

@@ -128,7 +128,8 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
 MOEWAY_DEVICE void lay_out_all(const Router& router) {
   const Tables own = router.own();
   const u32 num_local = router.args.buckets_per_rank;
-  for_each_wave(one_block(), router.team.num_ranks(), 1, [&](u32 rank, u32) { lay_out(router, rank); });
+  for_each_wave(one_block(), router.team.num_ranks(), 1,
+                [&](u32 rank, u32) { lay_out(router, rank); });
   block_barrier();
   for_each_thread(one_block(), router.num_buckets(), [&](u32 i) {
     const u32 local = i % num_local, start = own.starts()[local];

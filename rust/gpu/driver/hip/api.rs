@@ -80,6 +80,7 @@ api! {
     hipGetDeviceCount(*mut c_int);
     hipGetDevice(*mut c_int);
     hipSetDevice(c_int);
+    hipDeviceSynchronize();
     hipDeviceGetName(*mut c_char, c_int, c_int);
     hipDeviceGetPCIBusId(*mut c_char, c_int, c_int);
     hipDeviceGetAttribute(*mut c_int, hipDeviceAttribute_t, c_int);

@@ -76,6 +76,12 @@ impl Device {
         self.with(|| self.library.call(call, work))
     }
 
+    /// Waits, with no bound, for the work that any stream of this process has queued on it.
+    pub fn synchronize(self) -> Result<()> {
+        // SAFETY: the call takes no pointer.
+        unsafe { hip!(self, hipDeviceSynchronize()) }
+    }
+
     /// Its product name.
     pub fn name(self) -> Result<String> {
         let mut name = [0_u8; 256];
