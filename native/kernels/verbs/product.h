@@ -32,8 +32,9 @@ MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width
   }
 
   // Lanes past the end of a short row hold zeros, which change no sum but that of a negative zero.
+  const u32 num_sums = afresh(min<u64>(width, kStep));
   for (u32 distance = kLanes / 2; distance > 0; distance /= 2) {
-    const bool is_empty = distance * kPerLane >= width;
+    const bool is_empty = distance * kPerLane >= num_sums;
     MOEWAY_UNROLL
     for (u32 i = 0; i < kPerLane; ++i) {
       partial[i] += is_empty ? 0 : from_lane(partial[i], lane_idx() ^ distance);
