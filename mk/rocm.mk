@@ -111,8 +111,12 @@ test-compiled: $(COMPILED) build/emulator/guests.hipfb nextest ## Run the kernel
 test-asan: $(EMULATORS)/address/libmoeway_emulator.so build/emulator/guests.hipfb nextest ## Run the kernels' tests under AddressSanitizer
 	tests/emulator/sanitize address $<
 
+# These tests make races on purpose: their ranks disagree about where rows go, or their calls run at
+# once, or a kernel leaves work undone. The results are thrown away, and AddressSanitizer checks the bounds.
+RACY_TESTS := ranks_that_disagree|ranks_in_different_verbs|calls_that_run_at_once|^self_check::moeway_
+
 test-tsan: $(EMULATORS)/thread/libmoeway_emulator.so build/emulator/guests.hipfb nextest ## Run the kernels' tests under ThreadSanitizer
-	tests/emulator/sanitize thread $<
+	tests/emulator/sanitize thread $< -E 'not test(/$(RACY_TESTS)/)'
 
 test-planted: build/emulator/guests.hipfb nextest ## Plant faults in the kernels, and see the sanitizers object
 	tests/emulator/plant
