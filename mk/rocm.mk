@@ -53,8 +53,9 @@ EMULATOR_UNITS := $(notdir $(basename $(wildcard native/emulator/*.cpp))) module
 KERNELS := $(wildcard $(NATIVE)/kernels/*.* $(NATIVE)/kernels/*/*.* $(NATIVE)/kernels/*/*/*)
 HEADERS := $(wildcard $(NATIVE)/include/moeway/*.h $(NATIVE)/include/moeway/arch/*.h)
 EMULATOR_HEADERS := $(wildcard $(NATIVE)/emulator/*.h) $(HEADERS) $(NATIVE)/kernels/common/abi.h mk/rocm.mk
+# No -mtls-dialect=gnu2: in glibc 2.36, a thread's first use of a descriptor overwrites vector registers.
 EMULATOR_FLAGS := -std=c++20 -O2 -march=x86-64-v3 -ffp-contract=off -fno-strict-aliasing -fPIC \
-	-fvisibility=hidden -mtls-dialect=gnu2 -pthread -Wall -Wextra -Wno-psabi -DMOEWAY_EMULATOR \
+	-fvisibility=hidden -pthread -Wall -Wextra -Wno-psabi -DMOEWAY_EMULATOR \
 	-I$(NATIVE)/include -I$(NATIVE)/emulator
 GUESTS := $(wildcard tests/emulator/*.hip examples/device/*.hip)
 
