@@ -1,7 +1,7 @@
 """How a mesh of GPUs lies on the hosts of its job."""
 
 import dataclasses
-import io
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +11,10 @@ import numpy as np
 from moeway._backends.gpu import world
 from moeway._config import Config
 from moeway._jax import private
+from moeway._jax.modules import bytecode
+
+#: The targets that only a program for one host calls.
+_FOR_ONE_HOST = re.compile(rb"moeway_(rocm|emulated)_(pe|listed_|recorded_)")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -76,16 +80,13 @@ def _hosts_of(devices: Sequence[jax.Device]) -> list[int]:
 
 
 def _refuse_if_for_one_host(module: Any, devices: Sequence[jax.Device]) -> Any:
-    """PE numbers repeat on each host, so such a program would meet the wrong GPUs."""
-    if world.num_hosts() > 1 and len(set(_hosts_of(devices))) > 1:
-        stream = io.BytesIO()
-        module.operation.write_bytecode(stream)
-        if any(name in stream.getvalue() for name in (b"moeway_rocm_pe", b"moeway_emulated_pe")):
-            raise ValueError(
-                "this program was lowered for the GPUs of one host, and its devices are on "
-                "several; pass their mesh to shard_map, call jax.clear_caches(), or export it "
-                "again in this job"
-            )
+    """The kernels of such a program would have to meet GPUs that they cannot reach."""
+    spans_hosts = world.num_hosts() > 1 and len(set(_hosts_of(devices))) > 1
+    if spans_hosts and _FOR_ONE_HOST.search(bytecode(module)):
+        raise ValueError(
+            "this program was lowered for the GPUs of one host, and its devices are on several; "
+            "pass their mesh to shard_map, call jax.clear_caches(), or export it again in this job"
+        )
     return module
 
 
