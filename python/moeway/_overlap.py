@@ -129,7 +129,8 @@ def _begin_gradients(
 
     def finish_both(in_flight: list[jax.Array]) -> list[jax.Array]:
         rows, products = finish(in_flight)
-        return [rows, _primitives.products_by_slot(*operands[:3], products, config=config)]
+        source, slots, weights = operands[:3]
+        return [rows, _primitives.products_by_slot(source, slots, weights, products, config=config)]
 
     return in_flight, finish_both
 

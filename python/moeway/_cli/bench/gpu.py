@@ -58,7 +58,7 @@ def shape_of(name: str, num_gpus: int) -> Shape:
 
 def _programs(work: Workload, options: Options) -> report.Row:
     """Round trips from the launch to the result, beside XLA's own collectives."""
-    ways = {"once": {}, "twice": {"rounding": "twice"}, "xla": {"backend": "xla"}}
+    ways: dict[str, Any] = {"once": {}, "twice": {"rounding": "twice"}, "xla": {"backend": "xla"}}
     contenders = {}
     for name, way in ways.items():
         per_rank = functools.partial(workload.with_moeway, **way)
