@@ -45,7 +45,7 @@ def test_good_launches_never_wait_and_a_fault_is_raised_by_the_next(processes, d
 
 
 def with_shared_experts(x, ids, weights, experts):
-    routing = harness.route(ids, num_experts=2 * len(experts))
+    routing = harness.route(ids, num_experts=jax.lax.axis_size("ep") * len(experts))
     rows, shared = moeway.dispatch(x, routing, meanwhile=lambda: jnp.sinh(x))
     out, shared = moeway.combine(rows**2, routing, weights, meanwhile=lambda: jnp.arctan(shared))
     return out + shared
