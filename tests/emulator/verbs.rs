@@ -76,6 +76,8 @@ fn grids_of_any_size_lose_no_tokens() {
 
 #[test]
 fn a_small_capacity_writes_nothing_past_the_end() {
+    // `plant` runs this test with faults that stop one rank, and the other waits for it.
+    moeway::settings::update(|settings| settings.timeout = std::time::Duration::from_secs(30));
     // Each array ends at a guard page or, under AddressSanitizer, at poison.
     let (cluster, mut rng) = (Cluster::new(2, HEAP), Rng::with_seed(11));
     let ids = vec![vec![Array::of(DType::I32, &[40, 1], &[1; 40])]; 2];
