@@ -13,7 +13,7 @@ import moeway
 from support import WHOLE, harness, model
 
 
-def layer(x, ids, weights, experts, *, overlapped):
+def layer(x, ids, weights, experts, *, overlapped, work):
     """Each verb has other work beside it. No value gets more than two terms of a gradient, so
     their order cannot matter."""
 
@@ -24,11 +24,9 @@ def layer(x, ids, weights, experts, *, overlapped):
 
     routing = harness.route(ids, num_experts=len(experts) * jax.lax.axis_size("ep"), spares=1)
     experts, gates = call(moeway.fetch_experts, experts, routing, meanwhile=lambda: -weights)
-    rows, shared = call(moeway.dispatch, x, routing, meanwhile=lambda: {"y": jnp.sin(x), "z": None})
+    rows, shared = call(moeway.dispatch, x, routing, meanwhile=lambda: {"y": work(x), "z": None})
     rows = moeway.grouped_matmul(rows, experts, routing.group_sizes)
-    out, shared = call(
-        moeway.combine, rows, routing, gates, meanwhile=lambda: jnp.tanh(shared["y"])
-    )
+    out, shared = call(moeway.combine, rows, routing, gates, meanwhile=lambda: work(shared["y"]))
     return jnp.concatenate([out[:, :3], shared[:, 3:]], axis=1)
 
 
@@ -56,14 +54,30 @@ def batched(fn):
     return run
 
 
-def both(transform):
-    return lambda *xs: [transform(functools.partial(layer, overlapped=it))(*xs) for it in (1, 0)]
+def exact(x):
+    """Work that rounds nothing, so that its bits do not depend on what XLA fuses it with."""
+    return -2 * jnp.abs(x)
+
+
+def pulled_back(fn):
+    """As `model.with_gradients`, with a cotangent that needs no arithmetic."""
+
+    def run(x, ids, *reals):
+        out, pull_back = jax.vjp(lambda x, *reals: fn(x, ids, *reals), x, *reals)
+        return out, *pull_back(x[::-1])
+
+    return run
+
+
+def both(transform, work=jnp.sin):
+    layers = [functools.partial(layer, overlapped=it, work=work) for it in (True, False)]
+    return lambda *operands: [transform(one)(*operands) for one in layers]
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("check_vma", [True, False][: 1 + WHOLE])
 def test_meanwhile_changes_no_bit_of_the_results_or_gradients(check_vma):
-    got, want = harness.run(both(model.with_gradients), *model.operands(0), check_vma=check_vma)
+    got, want = harness.run(both(pulled_back, exact), *model.operands(0), check_vma=check_vma)
     assert all(x.any() for x in want)
     jax.tree.map(harness.assert_same_bits, got, want)
 
