@@ -115,6 +115,21 @@ def test_a_sum_of_many_slots_runs_as_a_loop():
     np.testing.assert_allclose(got, reference.combine(rows, plan, weights), atol=1e-5)
 
 
+def test_the_gradient_of_a_combine_keeps_no_gathered_rows_in_float32():
+    capacity, width = 4096, 256
+
+    def pull_back(rows, ids, weights, cotangent):
+        routing = moeway.route(ids, num_experts=8, axis_name="ep", backend="xla", capacity=capacity)
+        return jax.vjp(lambda r, w: moeway.combine(r, routing, w), rows, weights)[1](cotangent)
+
+    shapes = (2 * capacity, width), (64, 4), (64, 4), (64, width)
+    operands = map(jax.ShapeDtypeStruct, shapes, ("bfloat16", "int32", "float32", "bfloat16"))
+    mapped = jax.shard_map(pull_back, mesh=harness.mesh(ep=2), in_specs=P("ep"), out_specs=P("ep"))
+    temporaries = jax.jit(mapped).lower(*operands).compile().memory_analysis().temp_size_in_bytes
+    # The gathered rows take 2 bytes an element, and the terms of the weights' gradient 4.
+    assert temporaries < 7 * capacity * width
+
+
 def test_wide_experts_are_fetched_in_strips_on_the_ragged_path(monkeypatch):
     stand_in.install_primitive()
     ragged = functools.partial(xla.exchange, ragged=True, report=faults.by_nan_alone)

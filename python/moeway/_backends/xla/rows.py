@@ -38,15 +38,14 @@ def dispatch(transport: Transport, operands: Arrays, results: Types) -> Arrays:
     in_use = transport.source >= 0
     for idx, parts in zip(moving, payloads, strict=True):
         result = results[idx]
-        tokens = codec.decode(parts, config.wire, result)
+        # On a CPU, XLA would widen 16-bit floats to gather them, and keep that copy of the buffer.
+        bits = take(codec.to_bits(codec.decode(parts, config.wire, result)), token_idx)
         if config.weighted:
-            tokens = take(tokens, token_idx).astype(accumulator(result.dtype))
+            tokens = codec.from_bits(bits, result.dtype).astype(accumulator(result.dtype))
             rows = tokens * _row_weights(transport, gates, token_idx)[:, None]
             bits = codec.to_bits(rows.astype(result.dtype))
             if config.with_products:
                 out[1] = jnp.where(in_use, _products(tokens, operands[2]), out[1])
-        else:
-            bits = take(codec.to_bits(tokens), token_idx)
         padding = codec.to_bits(out[idx].reshape(config.capacity, -1))
         bits = jnp.where(in_use[:, None], bits, padding)
         out[idx] = codec.from_bits(bits, result.dtype).reshape(result.shape)
