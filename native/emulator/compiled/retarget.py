@@ -26,10 +26,12 @@ _EDITS = {
     r"addrspacecast": "bitcast",
     r"@llvm\.amdgcn\.([\w.]+)": lambda match: "@amdgcn_" + match[1].replace(".", "_"),
     r"(@amdgcn_.*) immarg": r"\1",
-    # A value that is pinned to a vector register, and the wait for a wave's stores.
+    # A value that is pinned to a vector register.
     r'((?:<4 x i32>|float) asm "", "=)v,0"': r'\1x,0"',
     r'"", "=v,0"': '"", "=r,0"',
-    r'"s_waitcnt vmcnt\(0\)"': '""',
+    # The wait for a wave's stores. On x86 too a flag can overtake non-temporal ones, and a release
+    # fence is no instruction there.
+    r'"s_waitcnt vmcnt\(0\)"': '"sfence"',
 }
 
 
