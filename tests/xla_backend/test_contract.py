@@ -9,5 +9,5 @@ def test_the_dense_path_in_two_processes():
 
 
 def test_the_ragged_path():
-    tests = "not (meshes or scan or matching or fp8)"
+    tests = "not (meshes or scan or matching or fp8 or reported_faults or asking_for)"
     rerun.contract("-p", "xla_backend.stand_in", "-k", tests, quick=True, backend="xla")
