@@ -7,7 +7,7 @@ SHELL := /bin/bash
 include mk/environment.mk
 include $(filter-out mk/environment.mk,$(wildcard mk/*.mk))
 
-.PHONY: help demo test test-rust test-python test-newest golden lint format clean
+.PHONY: help demo test test-rust test-python test-newest test-long golden lint format clean
 
 help: ## List the targets
 	@grep -h '^[a-z-]*:.*##' $(MAKEFILE_LIST) | sed 's/:.*## /\t/' | sort | expand -t 22
@@ -27,6 +27,10 @@ test-python: install ## Run the Python tests; pass options in ARGS
 
 test-newest: install-newest ## Run the Python tests on the newest JAX, with the same wheel
 	tools/pytest-in-lanes $(NEWEST_PY) $(ARGS)
+
+test-long: install install-newest ## Run the Python tests that are too long for make test, on both JAX versions
+	$(PY) -m pytest -m long $(ARGS)
+	$(NEWEST_PY) -m pytest -m long $(ARGS)
 
 golden: install nextest ## Rewrite the StableHLO snapshots, for review with git diff
 	MOEWAY_TEST_PYTHON=$(PY) INSTA_UPDATE=always cargo nextest run --locked --test golden

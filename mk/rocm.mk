@@ -24,10 +24,10 @@ wheel: refuse-cpu-only
 refuse-cpu-only:
 	@[ "$$MOEWAY_ROCM_ARCHS" != none ] || { echo "A wheel needs the GPU kernels; for a CPU-only build, run: MOEWAY_ROCM_ARCHS=none pip install ."; exit 1; }
 
-test-rust test-python test-newest: emulator
+test-rust test-python test-newest test-long: emulator
 
 # Their environments have no ROCm plugin.
-test-python test-newest: export MOEWAY_TEST_GPUS := emulated
+test-python test-newest test-long: export MOEWAY_TEST_GPUS := emulated
 
 .venv-rocm/synced: requirements/rocm.txt | $(UV)
 	$(UV) venv --quiet --allow-existing --python "$$(tools/find-python 11)" .venv-rocm

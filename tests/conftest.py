@@ -21,6 +21,7 @@ MARKERS = {
     "native": "needs a native back end, on the CPU or a GPU",
     "cpu": "needs the native back end on the CPU",
     "once": "does not depend on the back end or the processes, so a rerun leaves it out",
+    "long": "takes so long that `make test` leaves it to `make test-long`",
     "unhurried": "has no short time limit, so it may run at a low priority beside the others",
 }
 UNHURRIED_FOLDERS = {"contract", "gpu_code", "models", "package", "xla_backend"}

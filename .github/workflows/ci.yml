@@ -29,6 +29,8 @@ jobs:
             targets: test
           - name: Tests on the newest JAX
             targets: test-newest
+          - name: Long tests
+            targets: test-long
           - name: Sanitizers
             targets: test-asan test-tsan test-planted
           - name: Linters

@@ -124,6 +124,7 @@ def test_training_follows_the_dense_model_for_100_steps():
     assert dropped.max() > 1
 
 
+@pytest.mark.long
 def test_with_spares_training_follows_the_dense_model_while_the_router_collapses():
     _, skew, imbalance, dropped = train(
         "--router=collapse", "--spares", "--dp=1", "--ep=4", "--steps=40"

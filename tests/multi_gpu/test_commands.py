@@ -25,6 +25,7 @@ def run_both():
     return printed(doctor.main), printed(bench.main, "gpu", "--shapes=tiny", "--rounds=1", "--json")
 
 
+@pytest.mark.long
 # A simulator takes minutes over the sweep.
 @pytest.mark.timeout(1000)
 def test_both_say_what_they_ran_on():

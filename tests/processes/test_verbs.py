@@ -16,8 +16,10 @@ from support import WHOLE, harness, inputs, launch, reference, rerun
 ROUNDS = int(os.environ.get("MOEWAY_TEST_ROUNDS", "300"))
 
 
-# tests/hosts runs the short form in four processes.
-@pytest.mark.parametrize(("processes", "devices"), [*[(2, 1), (4, 1)] * WHOLE, (2, 2)])
+@pytest.mark.parametrize(
+    ("processes", "devices"),
+    [*[(2, 1)] * WHOLE, pytest.param(4, 1, marks=pytest.mark.long), (2, 2)],
+)
 def test_the_contract_holds(processes, devices):
     rerun.contract(quick=not WHOLE, processes=processes, devices=devices, timeout=1500)
 
