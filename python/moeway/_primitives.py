@@ -1,4 +1,4 @@
-"""The JAX primitives, with their types, derivatives and batching.
+"""The JAX primitives, with their types and derivatives.
 
 With `source` and `slots` fixed, the weighted dispatch, the weighted combine and `dot` are the
 three partial derivatives of one trilinear form,
@@ -25,6 +25,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from moeway import _batching
 from moeway._backends import lowering, tables
 from moeway._config import FLOATS, Config, Verb, accumulator
 from moeway._jax.compat import like, unify, usual_promotion, varying_axes
@@ -261,44 +262,13 @@ def _drop_unused_gradient(is_used: list[bool], *rest: Any) -> tuple[list[bool], 
     return [idx in kept for idx in range(len(eqn.invars))], part
 
 
-_MAX_UNROLLED_BATCH = 32
-
-
-def _batch(
-    primitive: Primitive,
-    axis_data: Any,
-    operands: Sequence[Any],
-    dims: Sequence[int | None],
-    *,
-    config: Config,
-) -> tuple[list[Any], list[int | None]]:
-    batched = {idx: dim for idx, dim in enumerate(dims) if dim is not None}
-
-    def bind(changed: dict[int, Any]) -> list[Any]:
-        arrays = [changed.get(idx, operand) for idx, operand in enumerate(operands)]
-        return primitive.bind(*arrays, config=config)
-
-    if not batched:
-        results = bind({})
-        return results, [None] * len(results)
-    first_payload = 2 + config.weighted
-    if primitive in (dispatch_p, combine_p) and min(batched) >= first_payload and not config.wire:
-        # One routing serves the whole batch, which then only makes the rows wider.
-        results = bind({idx: jnp.moveaxis(operands[idx], dim, 1) for idx, dim in batched.items()})
-        return results, [None if dim is None else 1 for dim in dims[first_payload:]]
-    stacked = {idx: jnp.moveaxis(operands[idx], dim, 0) for idx, dim in batched.items()}
-    # Between CPU processes, XLA may mix the collectives of a loop with those beside it.
-    is_short = isinstance(axis_data.size, int) and axis_data.size <= _MAX_UNROLLED_BATCH
-    unroll = is_short and jax.distributed.is_initialized()
-    _, results = jax.lax.scan(lambda _, item: (None, bind(item)), None, stacked, unroll=unroll)
-    return results, [0] * len(results)
-
-
 def _new(name: str, types: Callable[..., list[Any]]) -> Primitive:
     primitive = Primitive(f"moeway_{name}")
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
-    batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
+    moves_rows = name in ("dispatch", "combine")
+    rule = functools.partial(_batching.batch, primitive, moves_rows)
+    batching.fancy_primitive_batchers[primitive] = rule
     return primitive
 
 
