@@ -14,6 +14,7 @@ from moeway._grouped import grouped_matmul
 from moeway._load import Load, expert_load
 from moeway._moe import Stats, moe
 from moeway._native import VERSION as __version__
+from moeway._quantized import Quantized, quantize
 from moeway._route import route
 from moeway._routing import Routing
 from moeway._settings import configure
@@ -21,6 +22,7 @@ from moeway._verbs import combine, dispatch, fetch_experts
 
 __all__ = [
     "Load",
+    "Quantized",
     "Routing",
     "Stats",
     "__version__",
@@ -32,6 +34,7 @@ __all__ = [
     "fetch_experts",
     "grouped_matmul",
     "moe",
+    "quantize",
     "route",
 ]
 

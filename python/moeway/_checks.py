@@ -138,7 +138,7 @@ def rows(name: str, value: jax.Array, num_rows: int, meaning: str, num_rows_afte
     integer(f"the size in bytes of the buffer for {name}", size, 0, _native.MAX_BUFFER_BYTES)
 
 
-def summable(name: str, value: jax.Array) -> None:
+def summable(name: str, value: Any) -> None:
     """An array of a dtype that arithmetic is done in."""
     if value.dtype not in FLOATS:
         raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, not {value.dtype}")

@@ -10,10 +10,26 @@ import numpy as np
 
 from support.plan import FIELDS, route
 
-__all__ = ["FIELDS", "FLOATS", "WIRES", "combine", "dispatch", "dot", "quantise", "route"]
+__all__ = [
+    "FIELDS",
+    "FLOATS",
+    "WIRES",
+    "combine",
+    "decode",
+    "dispatch",
+    "dot",
+    "encode",
+    "quantise",
+    "route",
+]
 
 #: The dtype of the codes, and the values that share a scale.
-WIRES = {"fp8": (ml_dtypes.float8_e4m3fn, 128), "fp4": (ml_dtypes.float4_e2m1fn, 32)}
+WIRES = {
+    "fp8": (ml_dtypes.float8_e4m3fn, 128),
+    "fp4": (ml_dtypes.float4_e2m1fn, 32),
+    "mxfp8": (ml_dtypes.float8_e4m3fn, 32),
+    "mxfp4": (ml_dtypes.float4_e2m1fn, 32),
+}
 FLOATS = tuple(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 
 
@@ -69,21 +85,39 @@ def dot(x, rows, plan):
     return out
 
 
-@np.errstate(all="ignore")
 def quantise(x, wire):
     """What `x` is after it has travelled. A block with an infinity or a NaN is all NaN."""
     if wire is None or x.dtype not in FLOATS or x.size == 0:
         return x
+    return decode(*encode(x.reshape(len(x), -1), wire), wire).reshape(x.shape).astype(x.dtype)
+
+
+@np.errstate(all="ignore")
+def encode(x, wire):
+    """The values and the scales of each row of a matrix. For the MX formats it follows section 6.3
+    of OCP's Microscaling Formats specification, version 1.0."""
     code, block_len = WIRES[wire]
     top, f32 = np.float32(ml_dtypes.finfo(code).max), np.finfo(np.float32)
-    values = x.reshape(len(x), -1).astype(np.float32)
-    for start in range(0, values.shape[1], block_len):
-        block = values[:, start : start + block_len]
+    values, scales = [], []
+    for block in np.split(x.astype(np.float32), range(block_len, x.shape[1], block_len), axis=1):
         largest = np.abs(block).max(axis=1, keepdims=True)
-        scale = np.where(np.isfinite(largest), np.maximum(largest / top, f32.tiny), np.nan)
-        codes = np.clip(block / scale, -top, top).astype(code)
-        block[...] = np.clip(codes.astype(np.float32) * scale, f32.min, f32.max)
-    return values.reshape(x.shape).astype(x.dtype)
+        if wire.startswith("mx"):
+            exponent = np.floor(np.log2(largest.astype(np.float64))) - np.floor(np.log2(top))
+            scale = np.exp2(np.clip(exponent, -127, 127)).astype(np.float32)
+        else:
+            scale = np.maximum(largest / top, f32.tiny)
+        values.append(np.where(np.isfinite(largest), np.clip(block / scale, -top, top), 0))
+        scales.append(np.where(np.isfinite(largest), scale, np.float32(np.nan)))
+    scale_dtype = ml_dtypes.float8_e8m0fnu if wire.startswith("mx") else np.float32
+    return np.hstack(values).astype(code), np.hstack(scales).astype(scale_dtype)
+
+
+@np.errstate(all="ignore")
+def decode(values, scales, wire):
+    """The float32 matrix that the results of `encode` stand for."""
+    scales = scales.astype(np.float32).repeat(WIRES[wire][1], axis=1)[:, : values.shape[1]]
+    f32 = np.finfo(np.float32)
+    return np.clip(values.astype(np.float32) * scales, f32.min, f32.max)
 
 
 def _accumulator(dtype):

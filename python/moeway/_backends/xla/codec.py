@@ -9,11 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from moeway import _formats
 from moeway._config import FLOATS, Wire
-
-#: The format of a value, and the values that share a scale.
-_FORMATS = {"fp8": (jnp.float8_e4m3fn, 128), "fp4": (jnp.float4_e2m1fn, 32)}
-_FLOAT32 = np.finfo(np.float32)
 
 
 def encode(x: jax.Array, wire: Wire | None) -> tuple[jax.Array, ...]:
@@ -21,17 +18,9 @@ def encode(x: jax.Array, wire: Wire | None) -> tuple[jax.Array, ...]:
     x = x.reshape(len(x), -1)
     if wire is None or x.dtype not in FLOATS:
         return (to_bits(x),)
-    small, block_len = _FORMATS[wire]
-    limit, width = float(jnp.finfo(small).max), x.shape[1]
-    blocks = _in_blocks(x.astype(jnp.float32), block_len)
-    # As integers, magnitudes keep their order, and NaN is the largest.
-    largest = from_bits(to_bits(jnp.abs(blocks)).max(-1), np.dtype(np.float32))
-    scales = jnp.maximum(_divide(largest, limit), _FLOAT32.tiny)
-    scales = jnp.where(jnp.isfinite(largest), scales, jnp.nan)
-    values = jnp.clip(_divide(blocks, scales[..., None]), -limit, limit)
-    values = jnp.where(jnp.isnan(values), 0, values).reshape(len(x), -1)
-    whole_bytes = width + width % 2 if wire == "fp4" else width
-    return to_bits(values[:, :whole_bytes].astype(small)), to_bits(scales)
+    if x.shape[1] % 2 and jax.dtypes.itemsize_bits(_formats.FORMATS[wire].values) == 4:
+        x = jnp.pad(x, ((0, 0), (0, 1)))
+    return tuple(map(to_bits, _formats.encode(x, wire)))
 
 
 def decode(
@@ -40,12 +29,9 @@ def decode(
     """The matrix that `encode` was given, as it arrives. `like` has its dtype and row shape."""
     if wire is None or like.dtype not in FLOATS:
         return from_bits(parts[0], like.dtype)
-    small, block_len = _FORMATS[wire]
-    codes, scales = from_bits(parts[0], np.dtype(small)), from_bits(parts[1], np.dtype(np.float32))
-    values = _in_blocks(codes.astype(jnp.float32), block_len) * scales[..., None]
-    values = jnp.clip(values, _FLOAT32.min, _FLOAT32.max).reshape(len(codes), -1)
-    values = jnp.where(jnp.isnan(values), jnp.nan, values)
-    return values[:, : math.prod(like.shape[1:])].astype(like.dtype)
+    blocks = _formats.FORMATS[wire]
+    values, scales = from_bits(parts[0], blocks.values), from_bits(parts[1], blocks.scales)
+    return _formats.decode(values, scales, wire)[:, : math.prod(like.shape[1:])].astype(like.dtype)
 
 
 def to_bits(x: jax.Array) -> jax.Array:
@@ -61,12 +47,3 @@ def to_bits(x: jax.Array) -> jax.Array:
 def from_bits(x: jax.Array, dtype: np.dtype) -> jax.Array:
     """Undoes `to_bits`."""
     return x if x.dtype == dtype else jax.lax.bitcast_convert_type(x, dtype).reshape(len(x), -1)
-
-
-def _in_blocks(x: jax.Array, block_len: int) -> jax.Array:
-    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % block_len))).reshape(len(x), -1, block_len)
-
-
-def _divide(x: jax.Array, divisor: jax.Array | float) -> jax.Array:
-    """A true division. Given a constant or a broadcast, XLA would multiply by its reciprocal."""
-    return x / jnp.where(x == 0, jnp.float32(1), divisor)
