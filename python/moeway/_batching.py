@@ -1,13 +1,16 @@
 """What `jax.vmap` makes of the primitives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
+from jax.sharding import PartitionSpec as P
 
 from moeway._config import Config
+from moeway._jax import private
+from moeway._jax.compat import unify
 
 _MAX_UNROLLED_BATCH = 32
 
@@ -22,23 +25,87 @@ def batch(
     config: Config,
 ) -> tuple[list[Any], list[int | None]]:
     """The batching rule of a primitive. `moves_rows` is true for dispatch and combine."""
-    batched = {idx: dim for idx, dim in enumerate(dims) if dim is not None}
+    batched = [idx for idx, dim in enumerate(dims) if dim is not None]
 
-    def bind(changed: dict[int, Any]) -> list[Any]:
-        arrays = [changed.get(idx, operand) for idx, operand in enumerate(operands)]
+    def bind(*arrays: Any) -> list[Any]:
         return primitive.bind(*arrays, config=config)
 
+    def bind_wider(*arrays: Any) -> list[Any]:
+        """One routing serves the whole batch, which then only makes the rows wider."""
+        return bind(*(x.swapaxes(0, 1) if idx in batched else x for idx, x in enumerate(arrays)))
+
     if not batched:
-        results = bind({})
+        results = bind(*operands)
         return results, [None] * len(results)
     first_payload = 2 + config.weighted
-    if moves_rows and min(batched) >= first_payload and not config.wire:
-        # One routing serves the whole batch, which then only makes the rows wider.
-        results = bind({idx: jnp.moveaxis(operands[idx], dim, 1) for idx, dim in batched.items()})
-        return results, [None if dim is None else 1 for dim in dims[first_payload:]]
-    stacked = {idx: jnp.moveaxis(operands[idx], dim, 0) for idx, dim in batched.items()}
-    # Between CPU processes, XLA may mix the collectives of a loop with those beside it.
-    is_short = isinstance(axis_data.size, int) and axis_data.size <= _MAX_UNROLLED_BATCH
-    unroll = is_short and jax.distributed.is_initialized()
-    _, results = jax.lax.scan(lambda _, item: (None, bind(item)), None, stacked, unroll=unroll)
+    if moves_rows and batched[0] >= first_payload and not config.wire:
+        if not axis_data.spmd_name and not axis_data.explicit_mesh_axis:
+            results = bind_wider(*_batch_first(operands, dims))
+            return results, [None if dim is None else 1 for dim in dims[first_payload:]]
+        # A result that had no batch would seem to differ between the devices that split it.
+        if None not in dims[first_payload:]:
+            results = _on_own_items(bind_wider, axis_data, operands, dims, out_axis=1)
+            return results, [1] * len(results)
+    results = one_by_one(bind, axis_data, operands, dims)
     return results, [0] * len(results)
+
+
+def one_by_one(
+    fn: Callable[..., Any], axis_data: Any, operands: Sequence[Any], dims: Sequence[int | None]
+) -> Any:
+    """Calls `fn(*operands)` for each item of a batch, and stacks the results on a first axis.
+
+    It serves a rule in `batching.fancy_primitive_batchers`, whose arguments it takes, and at least
+    one operand must have the batch. Where mesh axes split the batch, each device takes only its own
+    items. `fn` gets operands of one type, as `unify` gives them, and may return any pytree.
+    """
+
+    def in_a_loop(*arrays: Any) -> Any:
+        stacked = {idx: arrays[idx] for idx, dim in enumerate(dims) if dim is not None}
+
+        def step(_: None, item: dict[int, Any]) -> tuple[None, Any]:
+            return None, fn(*(item.get(idx, x) for idx, x in enumerate(arrays)))
+
+        # Between CPU processes, XLA may mix the collectives of a loop with those beside it.
+        size = next(iter(stacked.values())).shape[0]
+        is_short = isinstance(size, int) and size <= _MAX_UNROLLED_BATCH
+        unroll = is_short and jax.distributed.is_initialized()
+        return jax.lax.scan(step, None, stacked, unroll=unroll)[1]
+
+    return _on_own_items(in_a_loop, axis_data, operands, dims, out_axis=0)
+
+
+def _on_own_items(
+    fn: Callable[..., Any],
+    axis_data: Any,
+    operands: Sequence[Any],
+    dims: Sequence[int | None],
+    out_axis: int,
+) -> Any:
+    """Calls `fn` on the part of a batch that one device holds, which it gets on a first axis."""
+    operands = _batch_first(operands, dims)
+
+    def on_device(*arrays: Any) -> Any:
+        # Along the axes that split it, only the operands that have the batch vary.
+        return fn(*unify(arrays, ()))
+
+    if not (axes := axis_data.explicit_mesh_axis):
+        return on_device(*operands)
+    specs = tuple(P() if dim is None else P(axes) for dim in dims)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        mesh = jax.typeof(operands[specs.index(P(axes))]).sharding.mesh
+    shardings = (jax.sharding.NamedSharding(mesh, spec) for spec in specs)
+    return jax.shard_map(
+        on_device,
+        mesh=mesh,
+        in_specs=specs,
+        out_specs=P(*[None] * out_axis, axes),
+        axis_names=set(axes),
+        check_vma=private.checks_vma() or not mesh.manual_axes,
+    )(*map(jax.sharding.reshard, operands, shardings))
+
+
+def _batch_first(operands: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:
+    pairs = zip(operands, dims, strict=True)
+    return [x if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in pairs]

@@ -9,24 +9,35 @@ import jax
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
+from moeway._jax import tags
+
 
 def varying_axes(x: Any) -> frozenset[str]:
     """The mesh axes over which `x` may differ. It is empty under `check_vma=False`."""
-    aval: Any = jax.typeof(x)
-    return aval.manual_axis_type.varying if hasattr(aval, "manual_axis_type") else aval.vma
+    return tags.of(x).varying
+
+
+def partitions(spec: P) -> tuple[Any, ...]:
+    """The entries of a spec. Later releases refuse to iterate over one that has tags."""
+    return tuple(spec.update(reduced=frozenset(), unreduced=frozenset()))
 
 
 def unify(arrays: Sequence[jax.Array], axis_names: Iterable[str]) -> list[jax.Array]:
-    """Gives arrays one type: varying over `axis_names` and wherever any of them varies, and whole
-    along the axes that `shard_map` leaves explicit."""
-    mesh = jax.sharding.get_abstract_mesh()
+    """Gives arrays one type: varying over `axis_names` and wherever any of them varies, neither
+    reduced nor unreduced, and whole along the axes that `shard_map` leaves explicit."""
     wanted = set(axis_names).union(*map(varying_axes, arrays))
 
     def convert(x: jax.Array) -> jax.Array:
-        if any(jax.typeof(x).sharding.spec):
+        if unreduced := tags.of(x).unreduced:
+            raise ValueError(
+                f"an operand of type {jax.typeof(x)} is a partial sum over {sorted(unreduced)}, "
+                "and this call needs its value; finish the sum first, with jax.lax.psum"
+            )
+        x = tags.without_reduced(x, wanted)
+        spec = jax.typeof(x).sharding.spec
+        if spec.reduced or spec.unreduced or any(partitions(spec)):
             x = jax.sharding.reshard(x, P())
-        missing = tuple(name for name in mesh.axis_names if name in wanted - varying_axes(x))
-        return jax.lax.pcast(x, missing, to="varying") if missing else x
+        return tags.to_varying(x, wanted)
 
     return [convert(x) for x in arrays]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
-from jax._src import compiler, core, dispatch, distributed, effects, lib
+from jax._src import compiler, config, core, dispatch, distributed, effects, lib
 from jax._src.interpreters import mlir, partial_eval
 from jax._src.lax import control_flow
 from jax.extend.core.primitives import jit_p
@@ -68,6 +68,18 @@ def distributed_place() -> tuple[int, int] | None:
 def is_tracing() -> bool:
     """Whether this thread is inside `jit` or another transformation."""
     return not core.trace_state_clean()
+
+
+def checks_vma() -> bool:
+    """The `check_vma` of the enclosing `shard_map`. It is false where there is none."""
+    return config._check_vma.value
+
+
+def vmapped_mesh_axes() -> tuple[frozenset[str], frozenset[str]]:
+    """The mesh axes that split the batch of an enclosing `vmap`: those that it was given as
+    `spmd_axis_name`, and the explicit ones that it found in its arguments' types."""
+    axes = core.get_axis_env()
+    return frozenset(axes.spmd_axis_names), frozenset(axes.explicit_mesh_axis_names)
 
 
 def allow_effect_everywhere(effect: type[Effect]) -> None:
