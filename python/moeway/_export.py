@@ -13,7 +13,7 @@ from moeway import _native
 from moeway._config import Config
 from moeway._routing import Routing
 
-#: The arrays of a `Routing`, in the order of its leaves. 0.1.0 had only the first seven.
+#: The arrays of a `Routing`, in the order of its leaves. Release 0.1.0 had only the first seven.
 _ARRAYS = [field.name for field in dataclasses.fields(Routing) if field.name != "_config"]
 _ADDED_ARRAYS = dict.fromkeys(_ARRAYS[7:])
 
@@ -23,8 +23,9 @@ def export_checks() -> list[DisabledSafetyCheck]:
 
         exported = jax.export.export(jitted, disabled_checks=moeway.export_checks())(*args)
 
-    JAX refuses any custom call whose stability it cannot vouch for. Later releases of moeway run
-    the programs that earlier ones exported; the process that runs one must import moeway.
+    Without them, JAX refuses to export a custom call that it does not know to be stable. moeway's
+    are: later releases run the programs that earlier ones exported. The process that runs such a
+    program must import moeway, and on AMD GPUs must first call `moeway.rocm.connect()`.
     """
     names = {name for name, _, _ in _native.targets()} | {"ragged_all_to_all"}
     return [DisabledSafetyCheck.custom_call(name) for name in sorted(names)]
@@ -47,9 +48,10 @@ def _rebuild(aux_data: tuple[Config], children: Sequence[Any]) -> Routing:
 
 @functools.cache
 def _let_old_programs_take_new_routings() -> None:
-    """Drops the added arrays from a `Routing` that is passed to a program that 0.1.0 exported.
+    """Lets a program that release 0.1.0 exported take today's `Routing`, which has more arrays.
 
-    JAX has no hook for this, so its method is wrapped, once such a program has been loaded.
+    The extra arrays are dropped from the arguments. JAX has no hook for that, so `Exported.call` is
+    wrapped, but only once such a program has been loaded.
     """
     call = Exported.call
 

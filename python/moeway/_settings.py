@@ -28,12 +28,19 @@ def configure(
 ) -> Settings:
     """Changes the settings that are given, and returns all of them.
 
+        moeway.configure(timeout=600, heap_size="4G")
+
+    The settings are those of this process. The environment variable that is named beside each gives
+    its starting value.
+
     Args:
-        timeout: The seconds that one wait for a peer may take (`MOEWAY_TIMEOUT`, 300). It must
-            cover the time by which one process may lag another, compilation included.
-        heap_size: The size of each heap, in bytes or as a string such as `"16G"`
-            (`MOEWAY_HEAP_SIZE`). It has no effect on a heap that already exists.
-        interface: The network interface for traffic between hosts (`MOEWAY_INTERFACE`).
+        timeout: How many seconds to wait for a peer (`MOEWAY_TIMEOUT`, 300). Make it longer than
+            one process can lag behind another, as when it is still compiling.
+        heap_size: The size of the memory through which rows pass between processes or GPUs, in
+            bytes or as a string such as `"16G"` (`MOEWAY_HEAP_SIZE`). Set it before the first
+            exchange is compiled, because a heap that already exists keeps its size.
+        interface: The network interface for traffic between hosts, such as `"eth0"`
+            (`MOEWAY_INTERFACE`). By default it is the one that reaches JAX's coordinator.
     """
     given = {"timeout": timeout, "heap_size": heap_size, "interface": interface}
     changes = {key: _PARSERS[key](key, value) for key, value in given.items() if value is not None}

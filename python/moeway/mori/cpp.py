@@ -14,7 +14,7 @@ _MAX_TOTAL_RECV_TOKENS = 10
 
 
 class EpDispatchCombineKernelType(enum.IntEnum):
-    """mori's schedules. All are the same here, where the ranks' hosts decide the schedule."""
+    """mori's kinds of kernel. moeway accepts any, and chooses its own by where the ranks are."""
 
     IntraNode = 0
     InterNode = 1
@@ -25,7 +25,7 @@ class EpDispatchCombineKernelType(enum.IntEnum):
 
 
 class EpDispatchCombineQuantType(enum.IntEnum):
-    """What combine does to a row before it travels. The blockwise types cut it into 56 blocks."""
+    """How combine quantises a row for sending. The blockwise types cut a row into 56 blocks."""
 
     None_ = 0
     #: Saturates to e4m3, with no scale.
@@ -38,7 +38,11 @@ class EpDispatchCombineQuantType(enum.IntEnum):
 
 @dataclasses.dataclass(eq=False)
 class EpDispatchCombineConfig:
-    """The sizes of an `EpDispatchCombineOp`. It is checked when an op is made from it."""
+    """The sizes of an `EpDispatchCombineOp`, with mori's fields in mori's order.
+
+    The values are checked when an op is made from it. The fields that only tune mori's kernels and
+    buffers are accepted, and change no result.
+    """
 
     rank: int = 0
     world_size: int = 0
@@ -64,18 +68,18 @@ class EpDispatchCombineConfig:
         return self.max_num_inp_token_per_rank
 
     def max_num_tokens_to_send(self) -> int:
-        """The most rows that a rank sends. Source positions count ranks in steps of this."""
+        """The most rows that a rank sends. A row's source position is `rank * this + token`."""
         return self.world_size * self.max_num_tokens_to_send_per_rank()
 
     def max_num_tokens_to_recv_per_rank(self) -> int:
-        """Each sender's share of the receive buffer. Only the total is a limit."""
+        """Each sender's share of the receive buffer. One may send more, if the total fits."""
         if self.max_total_recv_tokens <= 0:
             return self.max_num_inp_token_per_rank
         share = -(-self.max_total_recv_tokens // self.world_size)
         return min(share, self.max_num_inp_token_per_rank)
 
     def max_num_tokens_to_recv(self) -> int:
-        """The rows that dispatch returns."""
+        """The number of rows in the arrays that dispatch returns, used or not."""
         return self.world_size * self.max_num_tokens_to_recv_per_rank()
 
     def to_packed_array(self, *, old_layout: bool = False) -> list[int]:
@@ -91,7 +95,7 @@ class EpDispatchCombineConfig:
 
     @classmethod
     def from_packed_array(cls, packed: Iterable[int]) -> Self:
-        """Reads either layout. A wrong version, length or value is a `ValueError` that names it."""
+        """Reads a packed config, old or new. A wrong version, length or value is a `ValueError`."""
         values = _native.mori_unpack_config([_int32("a value", value) for value in packed], False)
         pairs = zip(_FIELDS, values[1:-1], strict=True)
         return cls(*(type(field.default)(value) for field, value in pairs))  # type: ignore

@@ -24,7 +24,7 @@ def shmem_init_attr(
 ) -> None:
     """Connects the ranks of a `jax.distributed` job, which must all call it.
 
-    `timeout_ms` does nothing: the wait has moeway's timeout, like every other.
+    `timeout_ms` is ignored; the wait has the timeout of `moeway.configure`.
     """
     shmem.init(pe=rank, n_pes=world_size, heap_size=mori_shmem._heap_size(), name=sync_name)
 
@@ -37,9 +37,15 @@ def shmem_finalize() -> None:
 class EpDispatchCombineOp:
     """Sends tokens to the ranks of their experts, and sums what comes back.
 
-    All ranks make the same calls in the same order, but each may have any number of tokens T up to
-    M = `max_num_inp_token_per_rank`. Below, R is `max_num_tokens_to_recv()`. The arguments that
-    size a GPU's grid change no result.
+        op = mori.jax.EpDispatchCombineOp(config)
+        rows, row_ids, count, row_weights, _ = op.dispatch(x, weights, None, ids)
+        out, _ = op.combine(experts(rows, row_ids, row_weights), None, row_ids)
+
+    Call it under plain `jax.jit`, outside `shard_map`. All ranks make the same calls in the same
+    order, but each may have any number of tokens T up to M = `max_num_inp_token_per_rank`. Below,
+    H is `hidden_dim`, K is `num_experts_per_token` and R is `max_num_tokens_to_recv()`.
+
+    `block_num`, `rdma_block_num` and `warp_per_block` change no result. There are no derivatives.
     """
 
     def __init__(self, config: EpDispatchCombineConfig) -> None:
@@ -60,9 +66,11 @@ class EpDispatchCombineOp:
         """Sends each token once to each rank that holds one of its experts.
 
         Takes `input` `[T, H]`, `weights` and `indices` `[T, K]`, and `scales` `[T, scale_dim]`.
-        Returns the rows `[R, H]`, their indices, their count, their weights and their scales,
-        ordered by source rank and then token. Past the count, indices are -1 and the rest is zero.
-        An index that is negative or too large is skipped.
+        `weights` and `scales` may be `None`. An index that is negative or too large is skipped.
+
+        Returns the rows `[R, H]`, their indices `[R, K]`, the count of rows in use, their weights
+        `[R, K]` and their scales `[R, scale_dim]`. The rows are ordered by source rank and then
+        token. In the unused rows, the indices are -1 and everything else is zero.
         """
         config, attributes = self.config, self._attributes(block_num, warp_per_block)
         rows, top_k = _matrix("input", input, None, config.hidden_dim), config.num_experts_per_token
@@ -92,11 +100,11 @@ class EpDispatchCombineOp:
         warp_per_block: int = -1,
         call_reset: bool = False,
     ) -> tuple[jax.Array, jax.Array | None]:
-        """Undoes this op's latest dispatch, and sums the rows of each token in float32.
+        """Sends the rows of this op's latest dispatch back, and sums each token's in float32.
 
         Takes `input` `[R, H]` and `weights` `[R, K]`, and gives their sums, `[M, H]` and `[M, K]`.
-        It does not apply the weights. The op remembers where the rows came from, so `indices` may
-        be this rank's own or those it received, and there is nothing for `call_reset` to reset.
+        It does not multiply the rows by the weights. The op remembers where the rows came from, so
+        `indices` may be either this rank's own or those that it received. `call_reset` is ignored.
         """
         config, attributes = self.config, self._attributes(block_num, warp_per_block)
         rows, top_k = _matrix("input", input, None, config.hidden_dim), config.num_experts_per_token

@@ -54,7 +54,7 @@ def shmem_module_init(hip_module: int) -> int:
 
 
 def shmem_mype() -> int:
-    """This rank."""
+    """The number of this rank."""
     return shmem.my_pe()
 
 
@@ -64,13 +64,13 @@ def shmem_npes() -> int:
 
 
 def shmem_num_qp_per_pe() -> int:
-    """The connections to each other rank, of which there is one."""
+    """The number of connections to each other rank, which is always 1."""
     _session.current()
     return 1
 
 
 def shmem_ptr_p2p(ptr: int, my_pe: int, dest_pe: int) -> int:
-    """Where rank `dest_pe` has what this rank has at `ptr`, or 0 if that rank is not mapped."""
+    """The address of rank `dest_pe`'s copy of what is at `ptr`, or 0 if it is on another host."""
     if my_pe != shmem.my_pe():
         raise ValueError(f"my_pe is {my_pe}, but this is rank {shmem.my_pe()}")
     array, distance = _array_at(ptr)
@@ -84,12 +84,12 @@ def shmem_barrier_all() -> None:
 
 
 def shmem_barrier_on_stream(stream: Any = None) -> None:
-    """A barrier after the work of a GPU stream. The CPU has none, so there it waits at once."""
+    """Queues a barrier on a GPU stream. On the CPU it is the same as `shmem_barrier_all`."""
     shmem.barrier_on_stream(stream)
 
 
 def shmem_malloc(size: int) -> int:
-    """Allocates `size` bytes of zeros on every rank."""
+    """Allocates `size` bytes of zeros on every rank, and returns their address on this one."""
     return shmem.ptr(shmem.malloc(size))
 
 

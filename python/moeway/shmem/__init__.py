@@ -1,6 +1,7 @@
 """Symmetric memory: arrays that every PE allocates, and that any PE can read and write.
 
-A PE (processing element) is a process or a thread. The names and meanings are OpenSHMEM's.
+A PE (processing element) is a process or a thread. The names and meanings are OpenSHMEM's. Here
+each PE writes a message into the next one's inbox, sets a flag there, and waits for its own flag:
 
     shmem.init()
     inbox, flag = shmem.malloc(4, np.float32), shmem.malloc(1, np.int64)
@@ -11,9 +12,9 @@ A PE (processing element) is a process or a thread. The names and meanings are O
     inbox, received = shmem.get(inbox, shmem.my_pe())
     shmem.finalize()
 
-The three operations in the middle work on the host and inside `jax.jit` alike. Each returns the
-arrays that it took. Inside `jit` they run in the order written, also through loops and inner
-functions.
+`put_signal`, `wait_until` and `get` work both in plain Python and inside `jax.jit`. An operation
+returns the symmetric arrays that you passed, followed by any values that it read. Inside `jit` the
+operations run in the order written, also through loops and inner functions.
 """
 
 from moeway.shmem._array import SymmetricArray

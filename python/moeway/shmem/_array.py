@@ -13,10 +13,11 @@ import numpy as np
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class SymmetricArray:
-    """Names an array that every PE has; `malloc` makes one.
+    """A handle for an array of which every PE has its own copy. `malloc` makes one.
 
-    It holds none of the contents. It is a pytree with one small leaf, so it can be an argument or
-    a result of `jax.jit` and a carry of `jax.lax.scan`, and one program serves all like arrays.
+    It holds none of the contents; read those with `get` or `view`. It is a pytree with one small
+    leaf, so it can be an argument or a result of `jax.jit`, or a carry of `jax.lax.scan`. One
+    compiled program serves all arrays of the same shape and dtype.
     """
 
     handle: Any
@@ -25,12 +26,12 @@ class SymmetricArray:
 
     @property
     def size(self) -> int:
-        """The elements on each PE."""
+        """The number of elements in one PE's copy."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        """The bytes on each PE."""
+        """The number of bytes in one PE's copy."""
         return self.size * self.dtype.itemsize
 
     def __repr__(self) -> str:
@@ -45,7 +46,7 @@ def checked(array: SymmetricArray) -> SymmetricArray:
 
 
 def words(array: SymmetricArray) -> list[int]:
-    """The handle, once the program that returned it has run."""
+    """The handle as Python integers. It waits for the program that returns it, if any."""
     return np.asarray(checked(array).handle).tolist()
 
 

@@ -1,4 +1,7 @@
-"""How PEs find each other: through a unique id, through `jax.distributed`, or in one process."""
+"""How PEs find each other: through a unique id, through `jax.distributed`, or in one process.
+
+Each way gives a directory, a key-value store where the PEs of one `init` publish their addresses.
+"""
 
 import contextlib
 import hashlib
@@ -22,11 +25,11 @@ _in_process: dict[str, bytes] = {}
 
 
 def get_unique_id() -> bytes:
-    """Makes the 128 bytes that the PEs of one `init` pass to find each other.
+    """Makes an id of 128 bytes, which all the PEs of one `init` pass so as to find each other.
 
-    Send them by any means. The process that made them must live until that `init` has returned.
-    They work for the same user on this host, and on other hosts for the processes of this one's
-    `jax.distributed` job.
+    Call it in one process, and send the id to the others by any means. That process must live until
+    the `init` has returned. On this host, any process of the same user can use the id. On other
+    hosts, only the processes of the same `jax.distributed` job can.
     """
     notices = Notices.create()
     unique_id = (_MAGIC + notices.card).ljust(_ID_BYTES, b"\0")
@@ -40,7 +43,7 @@ def get_unique_id() -> bytes:
 
 @contextlib.contextmanager
 def by_unique_id(unique_id: bytes) -> Iterator[private.Directory]:
-    """The directory of an id, for the time of one `init`."""
+    """Opens the directory of an id for one `init`. If that succeeds, the id is used up."""
     unique_id = bytes(memoryview(unique_id))
     if len(unique_id) != _ID_BYTES or not unique_id.startswith(_MAGIC):
         raise ValueError("unique_id is not the 128 bytes that shmem.get_unique_id() returned")
@@ -63,13 +66,14 @@ def by_unique_id(unique_id: bytes) -> Iterator[private.Directory]:
 def by_name(name: str, pe: int, n_pes: int) -> Iterator[private.Directory]:
     """The directory of the next `init` that the PEs of this job make under `name`."""
     is_distributed = private.distributed_place() is not None
-    # Only threads can meet without it, and each of those needs a device.
+    # Without jax.distributed the PEs must be threads of this process, and each needs a device.
     if not is_distributed and n_pes > jax.local_device_count():
         raise RuntimeError(
             f"{n_pes} PEs cannot find each other: call jax.distributed.initialize first, or pass "
             "all of them one unique id"
         )
-    # Keys are written once, so each init has its own. This PE need not have been in the last one.
+    # A key can be written only once, so each init has a prefix of its own. This PE may have missed
+    # earlier inits, so it looks for the first prefix that it has not tried and that is not over.
     for serial in itertools.count():
         prefix = f"shmem/{name}/{serial}"
         directory = private.KeyValueStore(prefix) if is_distributed else _InProcess(prefix)
@@ -79,7 +83,7 @@ def by_name(name: str, pe: int, n_pes: int) -> Iterator[private.Directory]:
     try:
         yield directory
     except (TimeoutError, KeyboardInterrupt):
-        # Those who come late are to meet at the next try. Another PE may have said so already.
+        # Sends PEs that come late on to the next prefix. Another PE may have done so already.
         with contextlib.suppress(jax.errors.JaxRuntimeError):
             directory.publish("over", b"1")
         raise

@@ -13,7 +13,7 @@ Device: TypeAlias = 'jax.Device | int | Literal["cpu", "current"] | None'
 
 
 def choose(device: Device) -> tuple[int, int | None] | None:
-    """HIP's ordinal of the GPU, and the JAX device that stands for it; `None` for host memory."""
+    """Returns HIP's number for the GPU and its JAX device's id if known; `None` for host memory."""
     is_emulated = gpu_world.is_emulated()
     if device == "cpu":
         return None
@@ -50,14 +50,14 @@ def _has_usable_gpu() -> bool:
 
 
 def target(platform: str | None, name: str) -> str | None:
-    """The custom call that runs `name` on a GPU, if that is what `platform` has."""
+    """The custom call that runs `name` on a GPU, or `None` if `platform` is not one."""
     if platform == "cpu" and gpu_world.is_emulated():
         return f"moeway_emulated_{name}"
     return f"moeway_rocm_{name}" if platform == "rocm" else None
 
 
 def as_handle(name: str, value: object) -> int:
-    """A handle of HIP's, from an integer or a ctypes pointer. `None` is the null one."""
+    """Reads a HIP handle from an integer or a ctypes pointer. `None` gives the null handle."""
     value = getattr(value, "value", value)
     if value is not None and not (isinstance(value, int) and 0 <= value < 1 << 64):
         raise TypeError(f"{name} must be a handle of HIP's, as an integer, not {value!r}")

@@ -46,15 +46,18 @@ def free(array: SymmetricArray) -> None:
 
 
 def ptr(array: SymmetricArray, pe: int | None = None) -> int:
-    """The address of the array of PE `pe`, by default this one. It is 0 on another host."""
+    """The address at which this PE can reach the copy of PE `pe`, by default its own copy.
+
+    It is 0 if that PE is on another host.
+    """
     return _locate(array, pe)[1]
 
 
 def view(array: SymmetricArray, pe: int | None = None) -> np.ndarray:
-    """The array of PE `pe`, by default this one, as a NumPy array that shares its memory.
+    """A NumPy array that shares the memory of the copy of PE `pe`, by default this PE's own.
 
-    Nothing orders its reads and writes with those of other PEs but barriers and signals. After
-    `free` it shows whatever takes the array's place.
+    That PE must be on this host. Use a barrier or a signal to order your reads and writes with
+    those of other PEs. After `free`, the view shows whatever is allocated there next.
     """
     owner, address, is_on_host = _locate(array, pe)
     if not is_on_host:

@@ -1,8 +1,8 @@
 """The directory behind a unique id.
 
-It is a log in a `memfd` of the id's maker, which the others open through `/proc`. So it has no name
-and no socket, only the same user of the same host can open it, no two ids share one, and it is gone
-with the processes that hold it.
+It is a log of keys and values in a `memfd`. The process that made the id holds that file, and the
+others open it through `/proc`. So it needs no name and no socket, and only the same user on this
+host can open it. Each id has its own, which is gone with the last process that holds it.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ class Notices:
         host, pid, fd, nonce = CARD.unpack(card)
         if host != _native.host_id():
             return None
-        # The descriptor may have been reused for anything, even between the two looks.
+        # The maker may have reused the descriptor, so the name is checked before and after opening.
         with contextlib.suppress(OSError):
             if _name(nonce) in os.readlink(path := f"/proc/{pid}/fd/{fd}"):
                 notices = cls(card, path)

@@ -24,7 +24,8 @@ def put(
 ) -> SymmetricArray:
     """Writes all of `value`, which has the array's dtype, into the array of PE `pe`.
 
-    It may return before the data has arrived; `quiet`, `barrier_all` or a signal tells when it has.
+    Returns `array`, possibly before the data has arrived. To wait for the data, call `quiet` or
+    `barrier_all`. To tell the other PE that it has arrived, use `put_signal`.
     """
     value = _elements(array, value, offset)
     return Request("put", [array], pe=pe, offset=offset, input=value).run()[0][0]
@@ -37,9 +38,11 @@ def get(
     offset: Integer = 0,
     shape: int | Sequence[int] | None = None,
 ) -> tuple[SymmetricArray, Any]:
-    """Reads elements of the array of PE `pe` as an array of `shape`, by default all of them.
+    """Reads the array of PE `pe`: all of it, or enough elements from `offset` to fill `shape`.
 
-    Returns the array to go on with, and the values: a NumPy array, or inside `jit` a JAX array.
+        inbox, row = shmem.get(inbox, pe, offset=8, shape=4)  # elements 8 to 11
+
+    Returns `array` and the values, which are a NumPy array, or inside `jit` a JAX array.
     """
     shape = checked(array).shape if shape is None else as_shape(shape)
     _ensure_traceable(array)
@@ -87,10 +90,13 @@ def wait_until(
     *guarded: SymmetricArray,
     offset: Integer = 0,
 ) -> Any:
-    """Waits until a word of this PE's `signal` compares with `value` as asked.
+    """Waits until the word at `offset` of this PE's own `signal` satisfies the comparison.
 
-    Inside `jit`, pass the arrays that the signal announces as `guarded`, and read what comes back.
-    Returns `signal`, or `(signal, *guarded)`. It fails at the timeout, or once any PE has gone.
+        flag, inbox = shmem.wait_until(flag, ">=", 1, inbox)
+
+    Inside `jit`, pass as `guarded` the arrays whose data the signal announces, and go on with the
+    ones that come back. Returns `signal`, or `(signal, *guarded)`. It fails at the timeout, or once
+    any PE has exited.
     """
     if comparison not in COMPARISONS:
         raise ValueError(f"comparison must be one of {COMPARISONS}, not {comparison!r}")
@@ -102,8 +108,8 @@ def wait_until(
 def fence(*arrays: SymmetricArray) -> Any:
     """Makes this PE's earlier writes to each PE arrive before its later ones.
 
-    Inside `jit` it needs at least one of `arrays`, which tells it the PE. Like `quiet` and
-    `barrier_all`, it returns the one array, a tuple of several, or `None`.
+    Inside `jit` it needs at least one symmetric array, which tells it the PE that is calling. It
+    returns what it was given: one array, a tuple of several, or `None`.
     """
     return _arrays(Request("fence", arrays))
 
@@ -114,7 +120,7 @@ def quiet(*arrays: SymmetricArray) -> Any:
 
 
 def barrier_all(*arrays: SymmetricArray) -> Any:
-    """Waits until all PEs are here, and their earlier writes have arrived. See `fence` too."""
+    """Waits until all PEs are here and their writes have arrived. See `fence` for `arrays`."""
     return _arrays(Request("barrier_all", arrays))
 
 
@@ -124,7 +130,10 @@ def _arrays(request: Request) -> Any:
 
 
 def _elements(array: SymmetricArray, value: Any, offset: Integer) -> Any:
-    """`value` in the array's dtype. Only Python's numbers are converted, and never to integers."""
+    """Checks that `value` has the array's dtype and fits at `offset`.
+
+    Python's numbers are converted to that dtype, but never to a lower kind, as a float to an int.
+    """
     dtype = checked(array).dtype
     _ensure_traceable(array)
     if not hasattr(value, "dtype") or getattr(value, "weak_type", False):

@@ -28,7 +28,7 @@ _INT64 = np.dtype(np.int64)
 
 @dataclasses.dataclass
 class Request:
-    """One operation. A number that it does not need stays 0."""
+    """One operation with its arguments. Those that the operation does not use stay 0."""
 
     operation: str
     #: The array that it acts on, the signal if it has one, and those that it is ordered with.
@@ -47,7 +47,7 @@ class Request:
     output: tuple[tuple[int, ...], np.dtype] = ((0,), _NOTHING.dtype)
 
     def run(self) -> tuple[list[SymmetricArray], Any]:
-        """Gives the arrays to go on with, and the output."""
+        """Runs or traces the operation. Returns its symmetric arrays, and what it read."""
         packed = (_VERSION, OPERATIONS.index(self.operation), self.modifier)
         numbers = [
             _number("pe", self.pe, _INT64),
@@ -85,7 +85,7 @@ class Request:
 
 
 def as_integer(name: str, value: Any, dtype: np.dtype = _INT64) -> int:
-    """A known integer that fits `dtype`."""
+    """Checks that `value` is an integer that fits `dtype`. It must not be traced."""
     try:
         number = operator.index(value)
     except TypeError:
@@ -97,7 +97,7 @@ def as_integer(name: str, value: Any, dtype: np.dtype = _INT64) -> int:
 
 
 def ensure_fits(array: SymmetricArray, offset: Integer, shape: Sequence[int]) -> None:
-    """Checks as much of a range as is known before the program runs."""
+    """Checks that `shape` elements fit at `offset`. A traced offset is checked only at run time."""
     size, is_known = math.prod(shape), not isinstance(offset, jax.core.Tracer)
     first = as_integer("offset", offset) if is_known else 0
     if not 0 <= first <= checked(array).size - size:
@@ -106,7 +106,7 @@ def ensure_fits(array: SymmetricArray, offset: Integer, shape: Sequence[int]) ->
 
 
 def _number(name: str, value: Any, dtype: np.dtype) -> Any:
-    """The 64 bits of a known integer, or else the tracer."""
+    """Returns an integer as 64 unsigned bits, or a traced integer as it is."""
     if not isinstance(value, jax.core.Tracer):
         return as_integer(name, value, dtype) % (1 << 64)
     if value.shape or not jnp.issubdtype(value.dtype, jnp.integer):

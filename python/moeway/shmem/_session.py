@@ -1,4 +1,4 @@
-"""The life of a PE, and which one the calling thread is."""
+"""Starting and ending a PE, and finding the PE that the calling thread acts as."""
 
 import operator
 import threading
@@ -30,12 +30,14 @@ def init(
     all its threads act as that one.
 
     Args:
-        unique_id: What `get_unique_id` returned, in any process. With it, JAX need not run.
+        unique_id: An id from `get_unique_id`, the same for all PEs. On one host it lets them find
+            each other without `jax.distributed`.
         pe: This PE's number; by default the process's index.
         n_pes: The number of PEs; by default the number of processes.
         heap_size: The room for arrays on each PE; by default what `moeway.configure` says, or 16G.
-            Only the pages that are touched take memory. On a GPU all do, and the default is 2G.
-        name: Tells apart groups of PEs that meet in one job without a unique id.
+            Only the pages that are touched take memory. On a GPU the default is 2G, and all of it
+            is allocated at once.
+        name: Without a unique id, the PEs of a job that pass the same name are connected.
         device: Where the arrays are: a JAX device, HIP's number for a GPU, `"current"` for HIP's
             current one, or `"cpu"`. By default, on JAX's default device if that is an AMD GPU.
     """
@@ -67,7 +69,8 @@ def init(
 def finalize() -> None:
     """Waits for all PEs, and frees this one's arrays. `init` can then be called again.
 
-    It does nothing if there is no PE, and waits for nobody after a collective call has failed.
+    It does nothing if this thread is not a PE. If a call that all PEs make, such as a barrier, has
+    failed earlier, it does not wait.
     """
     if thread := _owner():
         effects.finish()
@@ -101,7 +104,7 @@ def module_init(module: object) -> None:
 def barrier_on_stream(stream: object = None) -> None:
     """Queues a barrier between all PEs on a `hipStream_t`, by default the GPU's null stream.
 
-    With the arrays in host memory, it waits at once.
+    If the arrays are in host memory there is no stream, and it is the same as `barrier_all`.
     """
     effects.finish()
     current().barrier_on_stream(_gpu.as_handle("stream", stream))
@@ -118,7 +121,8 @@ def _owner() -> threading.Thread | None:
     thread, threads = threading.current_thread(), list(_pes)
     if thread in threads:
         return thread
-    # A thread that has been a PE must never pass for another that is still finishing.
+    # Other threads act as the process's only PE. But a thread that has been a PE itself must not:
+    # the one that is left may just be slower to finalize.
     if len(threads) == 1 and thread not in _former:
         return threads[0]
     return None
