@@ -1,16 +1,86 @@
-"""The programs that pages of docs/ open with."""
+"""The programs and the links in the docs."""
 
 import re
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 
 from support import ROOT
 
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*/README.md")])
+GUIDE = (ROOT / "docs/guide.md").read_text()
+FIRST_SECTION, *LATER_SECTIONS = GUIDE.split("\n## ")[1:]
+
+
+def programs(text):
+    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+
+def run(program):
+    assert "assert" in program
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=250)
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """The names that GitHub gives a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
 
 @pytest.mark.parametrize("page", ["api.md", "capacity.md", "moe.md"])
 def test_the_example_of_a_page_runs(page):
-    example = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
-    assert "assert" in example
-    subprocess.run([sys.executable, "-c", example], check=True, timeout=200)
+    run(programs((ROOT / "docs" / page).read_text())[0])
+
+
+@pytest.mark.long
+def test_the_example_of_a_routing_runs():
+    run(programs((ROOT / "docs/api.md").read_text())[1])
+
+
+def test_the_guide_runs_from_top_to_bottom():
+    run("\n".join(programs(GUIDE)))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("section", LATER_SECTIONS, ids=lambda text: text.partition("\n")[0])
+def test_a_section_of_the_guide_needs_only_the_first(section):
+    assert "assert" in "".join(programs(section))
+    run("\n".join(programs(FIRST_SECTION + section)))
+
+
+def test_the_layer_in_the_readme_loses_no_token_in_a_buffer_for_the_even_load():
+    readme, capacities = {}, []
+    exec(programs((ROOT / "README.md").read_text())[0], readme)
+    experts = readme["experts"]
+    readme["experts"] = lambda w, rows, sizes: (
+        capacities.append(len(rows)) or experts(w, rows, sizes)
+    )
+    draw = np.random.default_rng(0).standard_normal
+    w = {"up": draw((64, 4, 6), np.float32), "down": draw((64, 6, 4), np.float32)}
+    x, gates = draw((32, 4), np.float32), draw((32, 2), np.float32)
+    ids = np.tile(np.int32([0, 1]), (32, 1))
+
+    out = readme["moe_layer"](w, x, ids, gates)
+
+    each = np.asarray(jax.nn.gelu(x @ w["up"][:2])) @ w["down"][:2]
+    np.testing.assert_allclose(out, np.einsum("te,eth->th", gates, each), rtol=1e-4, atol=1e-4)
+    assert capacities == [ids.size // 8]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_the_links_of_a_page_lead_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = page.parent / path if path else page
+        if not target.exists() or (
+            anchor and anchor not in anchors(target / "README.md" if target.is_dir() else target)
+        ):
+            broken.append(f"{path}#{anchor}")
+    assert not broken
