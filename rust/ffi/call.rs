@@ -29,8 +29,8 @@ pub struct Call<'a> {
 impl<'a> Call<'a> {
     /// # Safety
     ///
-    /// `frame` is the frame of an execute or initialize stage that XLA passed, from a runtime whose version passed
-    /// the check, and its buffers are in `memory`.
+    /// XLA passed `frame` for an execute or initialize stage, its version has passed the check, and
+    /// its buffers are in `memory`.
     pub(super) unsafe fn new(
         frame: &'a mut sys::XLA_FFI_CallFrame,
         memory: Memory,

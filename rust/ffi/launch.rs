@@ -1,14 +1,16 @@
 //! The identity of one launch of a compiled program, on one device.
 //!
-//! XLA's run id alone cannot give it. JAX counts it in 32 bits from a hash of the program, so two
-//! launches can share one, and may do so in one process and not in its peers. But a program that is
-//! compiled later has later [sites](super::site), and on a GPU so has every later launch. So a
-//! launch also notes how many sites existed when it began. A call with the same run id and a site
-//! that came later, as after a recompilation, belongs to another launch.
+//! XLA's run id is not enough. JAX counts it in 32 bits, starting from a hash of the program, so
+//! two launches can get the same id. That can even happen in one process and not in its peers.
+//!
+//! [Sites](super::site) tell such launches apart, because their numbers only grow: with each
+//! compilation, and on a GPU with each launch. So a launch also notes how many sites existed when
+//! it began. A call with the same run id but a newer site, as after a recompilation, belongs to
+//! another launch.
 
 use std::collections::VecDeque;
 
-/// More launches than this never overlap on one device.
+/// How many launches are remembered. One device never has more than this in progress.
 const NUM_REMEMBERED: usize = 32;
 
 /// The launch that a call belongs to.

@@ -3,8 +3,9 @@
 //! An attribute cannot give it, because XLA repeats attributes when it inlines a function or
 //! unrolls a loop. XLA does instantiate each copy once, for all devices of the process.
 //!
-//! A GPU runs its calls in order, and needs only to tell launches apart. There a site is drawn in
-//! the initialize stage, which starts every launch on the thread that then makes its calls.
+//! A GPU runs its calls in order, so it needs only to tell launches apart. There each launch takes
+//! a new site number in XLA's initialize stage, which runs on the thread that then makes the
+//! launch's calls.
 
 use std::cell::{Cell, UnsafeCell};
 use std::ffi::c_void;
@@ -42,7 +43,7 @@ thread_local! {
     static GPU_SITE: Cell<u64> = const { Cell::new(0) };
 }
 
-/// Draws the site of the GPU launch that this thread is starting.
+/// Gives a new site number to the GPU launch that this thread is starting.
 pub(super) fn assign_on_gpu() {
     GPU_SITE.set(NEXT_SITE.fetch_add(1, Ordering::Relaxed));
 }
@@ -61,7 +62,7 @@ pub fn site_type() -> (*mut c_void, *mut c_void) {
     (SITE_TYPE.id.get().cast(), info.cast())
 }
 
-/// A bound on the sites of all programs compiled so far.
+/// A number above every site that has been assigned so far.
 pub fn next_site() -> u64 {
     NEXT_SITE.load(Ordering::Relaxed)
 }

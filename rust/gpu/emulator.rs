@@ -105,7 +105,8 @@ struct Job {
     launch: Launch,
     /// The PE number of each device of the mesh.
     members: Vec<usize>,
-    /// What they all know the call by: the first one's number and ticket. It is never zero.
+    /// Identifies the call on all those devices. It is made of the first device's number and
+    /// ticket, and is never zero.
     key: u64,
 }
 
@@ -184,7 +185,7 @@ impl Runner {
         outcome.inspect_err(|_| settle::wait_for(&pids, settle::deadline()))
     }
 
-    /// Waits for the turn of a job, unless there are none.
+    /// Waits until it is some job's turn, and takes that job. Returns `None` if no job is queued.
     fn next_job(&self) -> Option<Job> {
         let (start, own) = (Instant::now(), self.local.pe.pe_idx());
         let slot = self.slot(own)?;
@@ -218,7 +219,8 @@ impl Runner {
         }
     }
 
-    /// Tells the other members that `job` is next, once each has taken up the one before.
+    /// Tells the other members that `job` is next, after waiting for each to start the previous
+    /// one.
     fn announce(&self, job: &Job) {
         let start = Instant::now();
         for &pe in &job.members[1..] {

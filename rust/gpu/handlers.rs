@@ -15,9 +15,9 @@ use crate::ffi::{Buffer, Buffers, Call, Launch, Memory, Target};
 use crate::gpu::driver::Stream;
 use crate::{Error, Result, ensure, target, verb_targets};
 
-/// The operation that errors of the PE number's call name.
+/// How errors name the custom call that gives a device its PE number.
 pub const IDENTIFY: &str = "moeway on ROCm";
-/// The operation that errors of the end of a call name.
+/// How errors name the custom call that finishes a call which was only begun.
 pub const FINISH: &str = "moeway's meanwhile=";
 
 /// The targets for the ROCm platform.
@@ -201,8 +201,9 @@ impl Request {
                 let table = take("members", config.num_devices())?;
                 let members = Members::OnDevice { place, table };
                 if local.begins(launch) {
-                    // Earlier launches may have had other members, so only some of these may hold a
-                    // fault. One that raised it alone would strand the others.
+                    // Earlier launches may have used other sets of GPUs, so perhaps only some of
+                    // these hold a fault. If those raised it alone, the others would wait for them
+                    // in vain.
                     let mesh = (config.num_ranks, config.num_groups);
                     local.catch_up(stream, terms.verb)?;
                     // SAFETY: the caller's promise.

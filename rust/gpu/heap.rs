@@ -16,8 +16,8 @@ use crate::gpu::driver::{Caching, Device, DeviceMemory, ImportedMemory, IpcHandl
 use crate::peers::{BASE_ALIGNMENT, Card, Segment};
 use crate::{Error, Result, ensure, settings};
 
-/// The `heap_size` unless it is set. Two such fit beside the three quarters of an MI210's memory
-/// that XLA takes.
+/// The default `heap_size`. XLA takes three quarters of a GPU's memory, and two heaps of this size
+/// fit in the rest of an MI210's.
 const DEFAULT_BYTES: usize = 2 << 30;
 const MIN_BYTES: usize = 1 << 20;
 const PAGE: usize = 4096;
@@ -29,7 +29,8 @@ pub const SPARE_OFFSET: usize = ARRIVALS_OFFSET + PAGE;
 /// Where the staging areas start. native/kernels/common/team.h says which call takes which.
 pub const STAGING_OFFSET: usize = SPARE_OFFSET + PAGE;
 const NUM_AREAS: usize = 3;
-/// Each area starts with room for signals: this part of it, up to a limit.
+/// Each staging area starts with room for signals. That is the area's size divided by this, up to a
+/// limit.
 const SIGNAL_SHARE: usize = 32;
 const MAX_SIGNAL_BYTES: usize = 1 << 20;
 
@@ -44,7 +45,7 @@ pub struct HeapSize {
 }
 
 impl HeapSize {
-    /// The verbs only stage rows.
+    /// The size of the verbs' heap, which has no symmetric allocations.
     pub fn for_verbs() -> Self {
         Self {
             exchange: settings::get().heap_size.unwrap_or(DEFAULT_BYTES),
@@ -52,7 +53,8 @@ impl HeapSize {
         }
     }
 
-    /// All of `heap_size` can be allocated, and the drop-in stages its rows beside that.
+    /// The size of a shmem heap. All of `heap_size` is for symmetric allocations, and the staging
+    /// areas of `moeway.mori` come on top of that.
     pub fn for_shmem(heap_size: Option<usize>) -> Self {
         let symmetric = heap_size.unwrap_or(DEFAULT_BYTES);
         Self {
@@ -78,14 +80,15 @@ impl HeapSize {
         self.area_bytes() - self.signal_bytes()
     }
 
-    /// An `exchange` that has this much [`Self::room`].
+    /// A value of `exchange` for which [`Self::room`] is at least `room`.
     pub fn exchange_with_room(room: usize) -> usize {
         let signal_bytes = room.div_ceil(SIGNAL_SHARE - 1).min(MAX_SIGNAL_BYTES);
         STAGING_OFFSET + NUM_AREAS * (room + signal_bytes).next_multiple_of(PAGE)
     }
 }
 
-/// The heaps of this process. A peer within it holds on to the memory, as a mapping would.
+/// The heaps of this process. A peer in the same process takes a reference from here, which keeps
+/// the memory alive as an IPC mapping would.
 static HEAPS: Mutex<Vec<Weak<DeviceMemory>>> = Mutex::new(Vec::new());
 
 /// What a PE tells the others, by any means, so that they can reach its heap.
@@ -247,7 +250,8 @@ impl GpuHeap {
             "ranks disagree: heap_size is {ours} here, but {theirs} on PE {pe}"
         );
         if card.pid != self.card.pid {
-            // The kernels of one would spin while those of the other wait for room to run.
+            // Two PEs cannot share a GPU: the kernels of one would spin while those of the other
+            // wait for room to run.
             ensure!(
                 card.bus_id != self.card.bus_id,
                 "it shares the GPU at {} with the process of PE {pe}; give each process its own, \

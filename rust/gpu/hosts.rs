@@ -39,7 +39,8 @@ pub fn connect(directory: &dyn Directory, seats: &[Seat], num_gpus: usize) -> Re
         let (_, sizes) = step.take("joined", |_| {
             outcome.clone().map(|_| ((), size.clone().into()))
         })?;
-        // A call that only one host's heaps are too small for would fail there alone.
+        // All heaps must have one size. Otherwise a call could fit on some hosts and fail on
+        // others.
         if let Some(gpu) = sizes.iter().position(|size| *size != sizes[0]) {
             let [first, other] = [0, gpu].map(|gpu| String::from_utf8_lossy(&sizes[gpu]));
             return Err(Error::Reported(format!(

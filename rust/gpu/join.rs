@@ -65,7 +65,8 @@ pub fn join(
 pub(super) struct Step<'a>(pub &'a dyn Directory, pub &'a [Seat], pub usize);
 
 impl Step<'_> {
-    /// Runs `work` for each seat. Returns what they keep, and what every PE has told the others.
+    /// Runs `work` for each seat of this process. Each run gives a value to keep and bytes to
+    /// publish. Returns the kept values, and the bytes of every PE of the world.
     pub fn take<T>(
         &self,
         topic: &str,

@@ -37,7 +37,7 @@ use crate::{Error, Result, ensure, settings, target};
 
 /// The length of a report. python/moeway/_backends/gpu/muster.py has the same number.
 const REPORT_WORDS: usize = 128;
-/// More launches than this never overlap on one device.
+/// How many launches are remembered. One device never has more than this in progress.
 const NUM_REMEMBERED: usize = 32;
 /// The most faults that one error lists.
 const NUM_LISTED: usize = 4;
@@ -61,7 +61,8 @@ struct Flag(AtomicU32);
 // SAFETY: an atomic integer may be zero.
 unsafe impl Zeroable for Flag {}
 
-/// The muster that opens a launch. Each loop body has a copy, and all must give one report.
+/// The muster at the start of a launch. Loop bodies repeat that muster, so its report is kept, and
+/// every repeat gives the same one.
 struct Opening {
     launch: Launch,
     fault: Option<Error>,
@@ -181,8 +182,9 @@ impl Memo {
 
 /// One GPU's call. Its buffers are valid on its stream, as [`Request::serve`] was promised.
 struct Turn<'a> {
-    /// A packed config for `check`. For the others it is the number of ranks, and then for each
-    /// device of the mesh the position of the first that it shares its kernels' calls with.
+    /// For `check`, a packed config. For the other targets it starts with the number of ranks. Then
+    /// it has one entry for each device of the mesh: the position of the first device whose kernels
+    /// make their calls together with this one's.
     config: &'a [i32],
     launch: Launch,
     local: &'a Local,
@@ -214,7 +216,8 @@ impl Turn<'_> {
         let opening = self.memo.opening(self.launch);
         if !opening.is_some_and(|opening| opening.has_passed) {
             let reports = self.read_reports()?;
-            // An earlier launch may have had another mesh, or counted ranks within a host.
+            // The ranks in the fault's text may refer to another mesh, or count within one host. So
+            // add where that GPU is in this mesh.
             raise(&reports, |idx, text| {
                 format!("{text} (pending on the GPU that is now {})", self.name(idx))
             })?;
@@ -226,7 +229,8 @@ impl Turn<'_> {
         self.write_zero()
     }
 
-    /// The kernels took the route's expert group for the only one, so its number is added here.
+    /// Reports the fault of a route. The kernels saw only their own expert group, so this adds the
+    /// group's number to the message.
     fn route_report(&mut self) -> Result<()> {
         let Some(fault) = self.take_fault() else {
             return self.write_report(None);
@@ -331,7 +335,8 @@ fn address(buffer: &Buffer, dims: &[usize]) -> Result<u64> {
     Ok(buffer.address() as u64)
 }
 
-/// Raises the distinct faults in `reports`. `line` words one, given its first holder's position.
+/// Raises one error that lists the distinct faults in `reports`. `line` writes the message of each
+/// from the position of the first device that reported it, and its text.
 fn raise(reports: &[i32], line: impl Fn(usize, &str) -> String) -> Result<()> {
     let (mut texts, mut lines) = (Vec::new(), Vec::new());
     for (idx, report) in reports.chunks_exact(REPORT_WORDS).enumerate() {

@@ -23,13 +23,15 @@ pub struct GpuPe {
     pe_idx: usize,
     pids: Vec<u32>,
     clock_kilohertz: usize,
-    /// The fewest that any PE of the world has.
+    /// The smallest number of compute units that any GPU of the world has.
     pub(super) num_compute_units: usize,
     pub(super) summons: Summons,
     pub(super) queue: Mutex<Queue>,
-    /// A call has been recorded, so the GPU may have calls that the host does not know of.
+    /// Whether XLA has recorded a call in a command buffer. If so, the GPU may be running calls
+    /// that the host does not know of.
     pub(super) has_recorded: AtomicBool,
-    // Freeing this waits for the kernels, so it comes before what else they use.
+    // Freeing this waits for the kernels. It is declared before the other memory that they use, so
+    // that it is dropped first.
     pub(super) state: DeviceMemory,
     pub(super) status: Pinned<abi::Status>,
     kernels: Kernels,

@@ -11,8 +11,8 @@ const AFTER_A_DEATH: Duration = Duration::from_secs(5);
 
 /// Waits until the count that `completed()` gives has reached `last`.
 ///
-/// Each kernel gives up on its peers by itself, after at most one `timeout` for each of its two
-/// meetings. The deadline here is for a stream that does not get to it.
+/// Each kernel has a timeout of its own, and waits at most `timeout` in each of its two meetings.
+/// The deadline here is for a stream that is stuck before it reaches the kernel.
 pub(super) fn wait(
     pe: &GpuPe,
     last: u64,

@@ -1,9 +1,10 @@
 //! The calls of a PE: their order on its streams, and the faults that they leave.
 //!
-//! A call only queues kernels, so it cannot report a fault of its own. The kernels agree on the
-//! fault, fill their results with NaN, as do those of later calls, and leave it in a status word.
-//! [`GpuPe::settle`] raises it. A rank that raises alone skips calls that the others make, so
-//! [`GpuPe::roll_call`] first gives every member of a launch the fault that any of them holds.
+//! A call only queues kernels, so it cannot report its own fault. The kernels agree on the fault,
+//! fill their results with NaN, and leave the fault in a status word. The kernels of later calls
+//! then give NaN too, until [`GpuPe::settle`] raises the fault. A rank that raised it alone would
+//! skip calls that the others make. So [`GpuPe::roll_call`] first gives every GPU of a launch the
+//! fault that any of them holds.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::thread::{self, JoinHandle};
@@ -24,15 +25,16 @@ use crate::{Error, Result, ensure, settings};
 pub enum Members<'a> {
     /// There is one group, and rank `r` is PE `r`.
     InOrder,
-    /// The host knows.
+    /// The host has the list.
     Listed {
         /// The PE of each rank of each group.
         pes: &'a [u8],
-        /// The address of this PE's rank and group, as two int32, to check the list by. Or zero.
-        /// A call that runs beside others leaves it alone, as its caller may reuse it at once.
+        /// The address of this PE's rank and group, as two int32, against which the kernel checks
+        /// the list. Zero skips the check. A call that runs beside other work does not read it,
+        /// since its caller may reuse that memory at once.
         place: u64,
     },
-    /// Device memory says, as it must when only the compiled program knows.
+    /// The list is in device memory, because only the compiled program knows it.
     OnDevice {
         /// The address of this PE's rank and group, as two int32.
         place: u64,
@@ -57,7 +59,7 @@ pub(super) struct Queue {
     num_waits: u64,
 }
 
-/// The stream of the calls that run beside their caller's.
+/// The second stream, on which calls run beside the other work of their caller's stream.
 struct Side {
     stream: OwnedStream,
     event: Event,
@@ -76,8 +78,8 @@ pub struct Rounds<'a> {
 }
 
 impl Rounds<'_> {
-    /// Makes these later rounds of the call before. After a fault in that, they meet nobody, so
-    /// ranks that disagree on the number of rounds stay in step.
+    /// Makes these rounds a continuation of the previous call. If that call had a fault, they do
+    /// not wait for any peer. So ranks that disagree on the number of rounds stay in step.
     pub fn resume(&mut self) {
         self.next_round += 1;
     }
@@ -106,15 +108,17 @@ impl Rounds<'_> {
         self.call
     }
 
-    /// Passes on the outcome of a launch. An error leaves the peers waiting, so it ends the PE's use.
+    /// Passes on the outcome of a kernel launch. After an error the peers wait for a kernel that
+    /// never runs, so this PE fails for good.
     pub fn or_fail(&mut self, outcome: Result<()>) -> Result<()> {
         outcome.inspect_err(|error| _ = self.queue.failure.get_or_insert(error.clone()))
     }
 }
 
 impl GpuPe {
-    /// Starts a collective call between `num_ranks` times `num_groups` members. If it is `beside`,
-    /// it follows the work that `stream` has now, and later work does not wait until [`Self::finish`].
+    /// Starts a collective call between `num_ranks` times `num_groups` members. With `beside`, the
+    /// call runs on the second stream. It starts after the work that is on `stream` now, but later
+    /// work on `stream` does not wait for it until [`Self::finish`].
     pub fn call<'a>(
         &'a self,
         (stream, is_beside): (Stream<'a>, bool),
@@ -188,14 +192,15 @@ impl GpuPe {
         })
     }
 
-    /// Makes the later work of `stream` follow every call so far. It must come before a recording
-    /// of calls runs there, and before anything uses the arrays of a call that runs beside it.
+    /// Makes later work on `stream` wait for every call so far. Call it before XLA replays recorded
+    /// calls on `stream`, and before anything uses the arrays of a call on the second stream.
     pub fn finish(&self, stream: Stream<'_>) -> Result<()> {
         self.ensure_own(stream)?;
         self.take_up(&mut self.queue.lock(), stream, false)
     }
 
-    /// Puts what comes next in order after the calls so far, which share the staging areas with it.
+    /// Orders the next call after all earlier ones, on either stream, because they share the
+    /// staging areas.
     fn take_up(&self, queue: &mut Queue, stream: Stream<'_>, is_beside: bool) -> Result<()> {
         // Even a PE that has failed must keep a launch from using the arrays of a running kernel.
         if let Some(side) = queue
@@ -207,7 +212,8 @@ impl GpuPe {
             side.is_ahead = false;
         }
         self.ensure_in_step(queue)?;
-        // The stream before may be gone, so no event can be recorded on it.
+        // If XLA has changed the stream, wait on the host. The old stream may have been destroyed,
+        // so no event can be recorded on it.
         if std::mem::replace(&mut queue.last_stream, stream.raw().addr()) != stream.raw().addr() {
             self.drain(queue)?;
         }
@@ -265,8 +271,9 @@ impl GpuPe {
         self.queue.try_lock().is_some_and(is_idle)
     }
 
-    /// A thread that ends once all recorded calls that are queued now have, if there can be any.
-    /// Only HIP knows of those, and its wait has no bound.
+    /// Starts a thread that ends when the recorded calls that are queued now have ended. Returns
+    /// `None` if there can be none. Only HIP knows about those calls, and its wait has no timeout,
+    /// which is why it needs a thread.
     pub(super) fn watch_recordings(&self) -> Result<Option<JoinHandle<Result<()>>>> {
         let (device, has_recorded) = (self.device(), self.has_recorded.load(Relaxed));
         let start = || thread::Builder::new().spawn(move || device.synchronize());
@@ -355,7 +362,8 @@ impl GpuPe {
         let (last, timeout) = (queue.last_serial, queue.timeout);
         let begun = self.status.num_begun.load(Acquire);
         queue.num_waits += 1;
-        // Recorded rounds may lie before the last one that was queued, and they are progress too.
+        // Recorded rounds may be ahead of the last queued one on the stream, so count those as
+        // progress too.
         let progress = || {
             self.ensure_in_step(queue)?;
             let is_done = self.completed() >= last && self.num_rounds() >= begun;

@@ -1,10 +1,12 @@
-//! How the hosts of a mesh agree on when to hold a roll call, with no wait while none is needed.
+//! How the GPUs of a mesh agree on when to hold a roll call, without waiting while none is needed.
 //!
-//! Each host learns of a fault at a moment of its own, and one that stopped alone would strand the
-//! others. So all count the *turns* at which they could stop, and share one word of host memory for
-//! the mesh. It holds the latest turn that any has come to, or the turn of a roll call. A host that
-//! wants one calls it for the first turn that nobody has passed. Nobody passes that turn until all
-//! have come to it.
+//! The host threads that drive the GPUs each see a fault at a different moment. If one stopped for
+//! a roll call alone, the others would never come. So each counts the *turns* at which it could
+//! stop, and they share one word of host memory for the mesh.
+//!
+//! The word holds the latest turn that any thread has reached, or else the turn of a roll call that
+//! has been asked for. A thread that wants a roll call asks for it at the first turn that nobody
+//! has passed. Nobody then passes that turn until all have reached it.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -15,7 +17,7 @@ use parking_lot::Mutex;
 use crate::Result;
 use crate::peers::Segment;
 
-/// The sets of GPUs that can have a word. Any further one holds a roll call at every turn.
+/// How many sets of GPUs can have a word. Any further set holds a roll call at every turn.
 const NUM_ENTRIES: usize = 4096;
 /// An entry is the key of its set, and then its word.
 pub const BOARD_BYTES: usize = 16 * NUM_ENTRIES;
@@ -36,8 +38,8 @@ impl Summons {
         }
     }
 
-    /// Takes the next turn with `members`, and returns whether they all hold a roll call at it. If
-    /// this PE `wants` one, that is at this turn or a later one.
+    /// Takes the next turn with `members`, and returns whether they all hold a roll call at this
+    /// turn. With `wants`, it asks for one, which is held at this turn or a later one.
     pub fn take_turn(&self, members: &[u8], wants: bool) -> Result<bool> {
         let (mut sorted, mut hasher) = (members.to_vec(), DefaultHasher::new());
         sorted.sort_unstable();

@@ -16,15 +16,16 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// How long an exiting process lets its calls finish, since its peers may need them.
 const EXIT_GRACE: Duration = Duration::from_secs(3);
 
-/// `Some` while the thread that looks after them runs.
+/// The PEs that are watched. It is `Some` while the watching thread runs.
 static WATCHED: Mutex<Option<Vec<Watched>>> = Mutex::new(None);
 
 struct Watched {
     pe: Weak<GpuPe>,
     peers: Vec<(usize, Process)>,
-    /// Ends at Ctrl-C.
+    /// A deadline that never expires by itself, so it fails only after Ctrl-C.
     calm: Deadline,
-    /// After Ctrl-C: since when no round has ended, and how many had.
+    /// After Ctrl-C: the last time that the PE was seen to make progress, and its count of finished
+    /// rounds then.
     interrupted: Option<(Instant, u64)>,
 }
 
@@ -81,7 +82,8 @@ pub fn wind_down() -> Vec<Error> {
 
     // Nobody has seen the results of calls that are still running, so those are not waited for.
     let (mut faults, local) = (Vec::new(), world::local());
-    // A lost peer fails every PE, and a program that has been told so by one has been told enough.
+    // A lost peer fails every PE. If one PE has raised such an error, do not repeat it for the
+    // others.
     if !local.iter().any(|local| local.pe.has_failed()) {
         for local in local.iter().filter(|local| local.pe.is_idle()) {
             while !local.pe.has_failed()
@@ -117,7 +119,7 @@ fn serve() {
 }
 
 impl Watched {
-    /// Returns whether the PE still lives.
+    /// Passes on any death or Ctrl-C to the PE. Returns false once the PE has been dropped.
     fn look(&mut self) -> bool {
         let Some(pe) = self.pe.upgrade() else {
             return false;

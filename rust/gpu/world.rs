@@ -13,7 +13,7 @@ use crate::ffi::{Launch, Launches};
 use crate::gpu::driver::Stream;
 use crate::{Error, Result};
 
-/// More calls than this are never in flight on one GPU.
+/// How many begun calls are remembered. One GPU never has more than this in flight.
 const MAX_BEGUN: usize = 1024;
 
 static LOCAL: RwLock<Vec<Arc<Local>>> = RwLock::new(Vec::new());
@@ -27,12 +27,14 @@ pub struct Local {
     pub pe: Arc<GpuPe>,
     device_id: i32,
     launches: Mutex<Launches>,
-    /// Whether a check has raised a fault here, which other processes may still hold.
+    /// Whether [`Self::check`] has raised a fault that other processes may not have raised yet. If
+    /// so, the next launch asks for a roll call.
     is_wary: AtomicBool,
     /// The addresses of the arrays of each call that has been begun and not finished.
     begun: Mutex<VecDeque<Vec<usize>>>,
-    /// The faults that the PEs of this process have met, by id: each one's error until it has been
-    /// raised. Of two faults that meet in a roll call, only this remembers the second.
+    /// The faults that the PEs of this process have met, by id. An entry holds the error until it
+    /// has been raised, and then `None`. When two faults meet in a roll call the GPUs keep only
+    /// one, so the other survives only here.
     faults: Arc<Mutex<BTreeMap<u64, Option<Error>>>>,
 }
 
@@ -57,8 +59,9 @@ impl Local {
         found.and_then(|idx| begun.remove(idx)).is_some()
     }
 
-    /// Gets `stream` ready for `verb` between `pes`, which all make this call. If any of them holds a
-    /// fault, all raise it, at this call or a later one. Otherwise the host does not wait.
+    /// Prepares `stream` for `verb` between `pes`, which must all make this call. If any of them
+    /// holds a fault, all raise it, at this call or a later one. With no fault, the host does not
+    /// wait.
     pub fn attend(&self, stream: Stream<'_>, verb: Verb, pes: &[u8]) -> Result<()> {
         let is_member = |local: &&Arc<Self>| pes.contains(&(local.pe.pe_idx() as u8));
         let has_news = |local: &Arc<Self>| local.pe.shows_fault() || local.is_wary.load(Relaxed);
@@ -72,8 +75,8 @@ impl Local {
         self.pe.finish(stream)
     }
 
-    /// [`Self::take_stock`], once the recorded calls on `stream` have ended too. The host does not
-    /// know of those, but a round of its own ends after them all.
+    /// Like [`Self::take_stock`], but it also waits for the recorded calls on `stream`. The host
+    /// does not know about those, so it queues a round for this PE alone, which ends after them.
     pub fn catch_up(&self, stream: Stream<'_>, verb: Verb) -> Result<()> {
         self.meet(stream, verb, &[self.pe.pe_idx() as u8])?;
         self.take_stock()
@@ -93,8 +96,9 @@ impl Local {
         self.pe.settle()
     }
 
-    /// Waits for the calls that were queued, and notes their fault. The GPU forgets it if this
-    /// process has raised it already, in a launch on other GPUs.
+    /// Waits for the calls that were queued, and notes their fault without raising it. If this
+    /// process has raised that fault already, in a launch on other GPUs, it is cleared from this
+    /// GPU.
     fn take_stock(&self) -> Result<()> {
         if let Some((id, error)) = self.pe.pending_fault()?
             && self
@@ -104,7 +108,7 @@ impl Local {
                 .or_insert(Some(error))
                 .is_none()
         {
-            // This error is the one that has been raised.
+            // Clear the fault. Its error has been raised already, so it is dropped.
             let _ = self.pe.settle();
         }
         Ok(())

@@ -102,8 +102,8 @@ impl Config {
         self.world_size * per_rank
     }
 
-    /// The terms of one of the verbs that make up a call. `call` says what else the ranks must
-    /// agree on.
+    /// The [`Terms`] for one of the verbs that a call of mori's is made of. `call` describes
+    /// anything else that the ranks must agree on.
     pub fn terms(&self, verb: Verb, call: &str) -> Terms {
         let config = config::Config {
             num_ranks: self.world_size,

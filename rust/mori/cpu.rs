@@ -41,8 +41,8 @@ pub fn targets() -> Vec<Target> {
     ]
 }
 
-/// The number of a dispatch among the PE's collective calls, which is the same on all ranks, and
-/// the results of its route, with the `slots` that combine takes.
+/// What is kept of a dispatch: its number among the PE's collective calls, which is the same on all
+/// ranks, and the results of its route. The `slots` among those are in the form that combine takes.
 type Route = (u64, Vec<Array>);
 const COUNT: usize = 1;
 const SOURCE_TABLE: usize = 3;
@@ -65,7 +65,8 @@ struct Rank {
 }
 
 type Results<'a> = Vec<TensorMut<'a>>;
-/// Takes the operands and the results but for the tokens, and gives the [`Position::mark`] to pass on.
+/// The work of one call. It takes the operands and results without XLA's tokens, and returns the
+/// [`Position::mark`] for the next call.
 type Step = fn(&Rank, &[Tensor<'_>], Results<'_>, Position) -> Result<i32>;
 
 impl Rank {
@@ -180,8 +181,9 @@ impl Rank {
         Ok(latest.tables.clone())
     }
 
-    /// Combine gives a sum for every token that the rank might have had. It adds a token's rows on
-    /// the rank's own host first, and then the sum of each other host in turn.
+    /// Rearranges a route's `slots` for combine. They are padded to the most tokens that a rank may
+    /// have, since combine returns that many sums. Each token's slots are sorted so that its own
+    /// host's rows are added first, and then each other host's sum in turn.
     fn for_combine(&self, slots: &[Slot]) -> Result<Array> {
         let (config, heap) = (self.options.config, self.pe.team().heap());
         let (max_tokens, top_k) = (config.max_tokens, config.top_k);

@@ -19,7 +19,8 @@ use crate::gpu::shmem::{Tenant, Work};
 use crate::gpu::{DeviceArray, Exchange, GpuPe, GridChoice, Members, Session, abi, world};
 use crate::{Error, Result, ensure, session_targets};
 
-/// Past this, a new op takes over the tables of the oldest one of the same size.
+/// Once the routing tables take this many bytes, a new op reuses those of the oldest op of the same
+/// size.
 const MAX_TABLE_BYTES: usize = 256 << 20;
 
 /// `slots` for all tokens that a rank may have, `source`, `expert`, and two counts.
@@ -31,7 +32,7 @@ struct Routes {
     history: History<Tables>,
     /// Every table that was ever made, since freeing one would wait for the GPUs.
     pool: Vec<Arc<DeviceMemory>>,
-    /// The marks of the dispatches that have yet to be seen to work.
+    /// The marks of the dispatches whose kernels have not yet been checked for a fault.
     unsettled: Vec<i32>,
     launches: Launches,
     num_launches: i64,
@@ -72,7 +73,8 @@ impl Tenant for Routes {
 }
 
 impl Routes {
-    /// XLA's run ids may repeat, so the launches are counted. The marks are in device memory.
+    /// The position of the current call. It counts launches itself, because XLA's run ids may
+    /// repeat. It has no mark, because marks are in device memory, which the host cannot read.
     fn position(&self) -> Position {
         Position {
             run_id: self.num_launches,
@@ -80,7 +82,7 @@ impl Routes {
         }
     }
 
-    /// Records a dispatch, and gives it tables that no other op's latest one has.
+    /// Records a dispatch, and gives it routing tables that no other op is using.
     fn record(&mut self, pe: &GpuPe, op: i32, config: Config) -> Result<&mut Latest<Tables>> {
         let num_bytes = shapes(&config).iter().flat_map(Shape::num_bytes).sum();
         let fits = |memory: &Arc<DeviceMemory>| memory.num_bytes() == num_bytes;

@@ -1,17 +1,20 @@
 //! Which dispatch a combine undoes.
 //!
-//! It is the op's latest. But in a program that release 0.1.0 exported, XLA keeps the order of the
-//! calls only within one function, and may interleave two that do not depend on each other. There
-//! each call passes on a mark that names the last dispatch of its function, and a combine fails
-//! if another function's has come between. A combine whose own function has made no dispatch fails
-//! if the launch has made two dispatches of the op, either of which it might be meant to undo.
+//! It is the op's latest. That is well defined in new programs, whose calls run in the order
+//! written.
+//!
+//! In a program that release 0.1.0 exported, XLA keeps the order only within one function, so a
+//! dispatch from another function can come between a dispatch and its combine. To detect that, each
+//! dispatch has a number, its *mark*, which is passed along the calls of its function. A combine
+//! fails if its mark is not that of the latest dispatch. If its own function has made no dispatch,
+//! it fails if the launch has made two that it could be meant to undo.
 
 use std::collections::VecDeque;
 
 use super::Config;
 use crate::{Error, Result, ensure};
 
-/// A program that makes a new op for each step must not make the routings pile up.
+/// The most dispatches that are remembered, in case a program makes a new op for each step.
 const MAX_ENTRIES: usize = 1024;
 
 /// What a program must do to keep two calls in order.
@@ -23,13 +26,14 @@ pub(super) const REMEDY: &str =
 pub(super) struct Position {
     /// Identifies the launch of the program.
     pub run_id: i64,
-    /// The mark that the call took, unless a token orders it or the host cannot read it.
+    /// The mark that the call was passed. It is `None` if a token orders the call, or if the host
+    /// cannot read the mark.
     pub mark: Option<i32>,
 }
 
 /// The latest dispatch of an op.
 pub(super) struct Latest<Tables> {
-    /// The mark that it gave. It counts the rank's dispatches.
+    /// Its mark, which is its number among the rank's dispatches.
     pub mark: i32,
     pub op: i32,
     pub config: Config,
@@ -48,12 +52,12 @@ pub(super) struct Latest<Tables> {
 #[derive(Default)]
 pub(super) struct History<Tables> {
     pub latest: VecDeque<Latest<Tables>>,
-    /// For each dispatch, the mark that it gave, the mark that it took, and its op.
+    /// For each dispatch: its own mark, the mark that it was passed, and its op.
     marks: VecDeque<[i32; 3]>,
 }
 
 impl<Tables> History<Tables> {
-    /// Records a dispatch of `op`, which has failed until its caller says otherwise.
+    /// Records a dispatch of `op`. It counts as failed until the caller clears `has_failed`.
     pub fn record(
         &mut self,
         op: i32,
@@ -88,8 +92,8 @@ impl<Tables> History<Tables> {
         )
     }
 
-    /// The dispatch for a call of `op`. As in mori, an op that has made none takes the latest of
-    /// its config.
+    /// Finds the dispatch that a call of `op` refers to. As in mori, an op that has made none uses
+    /// the latest one of any op with the same config.
     pub fn recall(
         &mut self,
         op: i32,
@@ -98,7 +102,8 @@ impl<Tables> History<Tables> {
     ) -> Result<&mut Latest<Tables>> {
         let named = at.mark.map(|mark| self.named_by(mark, op));
         let alike = self.latest.iter_mut().filter(|it| it.config == *config);
-        // Of equals, this takes the last.
+        // Prefer this op's own. Otherwise all tie, and `max_by_key` takes the last, which is the
+        // latest.
         let Some(latest) = alike
             .max_by_key(|it| it.op == op)
             .filter(|it| !it.has_failed)
@@ -118,7 +123,8 @@ impl<Tables> History<Tables> {
         Ok(latest)
     }
 
-    /// The mark of the last dispatch of `op` in the function whose call took `mark`.
+    /// Follows the marks back from `mark`, through the dispatches of one function, to that
+    /// function's last dispatch of `op`.
     fn named_by(&self, mut mark: i32, op: i32) -> Option<i32> {
         for &[given, taken, its_op] in self.marks.iter().rev() {
             if given == mark && its_op == op {

@@ -33,7 +33,7 @@ pub trait Directory: Send + Sync {
         }
     }
 
-    /// Publishes how a step of the set-up went for `peer`: what it has to tell, or its error.
+    /// Publishes the outcome of one step of the set-up for `peer`: its data, or its error.
     fn tell(&self, topic: &str, peer: usize, outcome: Result<&[u8], &Error>) -> Result<()> {
         let entry = match outcome {
             Ok(told) => [&[0], told].concat(),
@@ -42,7 +42,8 @@ pub trait Directory: Send + Sync {
         self.publish(&format!("{topic}/{peer}"), &entry)
     }
 
-    /// Waits for what `peer` tells, or for the text of its error. A timeout calls the peer `name`.
+    /// Waits for the outcome that `peer` published with [`Self::tell`]: its data, or the text of
+    /// its error. A timeout's message calls the peer `name`.
     fn hear(&self, topic: &str, peer: usize, name: &str) -> Result<Result<Vec<u8>, String>> {
         Ok(
             match &self.wait_for(&format!("{topic}/{peer}"), &|| name.into())?[..] {

@@ -40,8 +40,8 @@ impl<W: Word> Doorbell<W> {
         }
     }
 
-    /// Unless `ready()` holds, sleeps until the next ring and for at most `limit`. Returns what
-    /// `ready()` did.
+    /// Returns at once if `ready()` is true. Otherwise it sleeps until the next ring, for at most
+    /// `limit`. The result is what `ready()` returned.
     pub fn sleep_unless(&self, limit: Duration, ready: impl FnOnce() -> bool) -> bool {
         self.sleepers.add(1);
         W::fence();

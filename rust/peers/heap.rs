@@ -12,7 +12,7 @@ use crate::{Error, Result, core::error, ensure};
 
 /// The size of a heap unless it is configured. Only the pages that are touched take memory.
 pub const DEFAULT_BYTES: usize = 16 << 30;
-/// How long a wait yields its core before it sleeps, which takes longer to wake from.
+/// How long a wait spins, yielding its core, before it goes to sleep. Waking from sleep is slower.
 const YIELDING: Duration = Duration::from_micros(50);
 /// How often a wait asks after the health of its peers.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
@@ -31,7 +31,7 @@ pub struct Heap {
     peers: Vec<OnceLock<Peer>>,
     directory: Arc<dyn Directory>,
     connecting: Mutex<()>,
-    /// It starts with the first peer on another host.
+    /// The network transport. It is started when the first peer on another host is connected.
     network: OnceLock<Result<Arc<Network>>>,
 }
 
@@ -65,8 +65,8 @@ impl Heap {
         })
     }
 
-    /// Opens a window on each of `peers`, which must connect to this one in turn. A peer's segment
-    /// can be opened only while the peer holds it, so meet once before any of them leaves.
+    /// Opens a window on each of `peers`, which must make the same call. A segment can be opened
+    /// only while its owner holds it, so hold one meeting before any peer leaves.
     pub fn connect(&self, peers: impl IntoIterator<Item = usize>) -> Result<()> {
         for idx in peers {
             let slot = self.slot(idx)?;
@@ -109,7 +109,7 @@ impl Heap {
             .and(network)
     }
 
-    /// Waits for what peer `idx` tells on `topic`.
+    /// Waits for peer `idx` to publish its entry for `topic` in the directory.
     fn await_entry(&self, topic: &str, idx: usize) -> Result<Vec<u8>> {
         let entry = self.directory.hear(topic, idx, &self.name(idx))?;
         entry.map_err(|problem| Error::Network(format!("on {}, {problem}", self.name(idx))))
@@ -156,7 +156,7 @@ impl Heap {
         peers.filter_map(|(idx, slot)| Some((idx, &*slot.get()?.window)))
     }
 
-    /// Waits until `ready()`, which looks at this peer's own memory, holds.
+    /// Waits until `ready()` is true. That function should look only at this peer's own memory.
     ///
     /// `awaited()` gives the number and the name of each peer that the wait still depends on. It
     /// fails if one of them has gone, at the timeout, on Ctrl-C, or as the process exits.
@@ -181,7 +181,7 @@ impl Heap {
             } else {
                 next_check = elapsed + CHECK_INTERVAL;
                 let verdict = self.check(&deadline, awaited());
-                // A peer may have done its part just before it went.
+                // Look once more, since a peer may have done its part just before it exited.
                 outcome = ready().and_then(|done| if done { Ok(true) } else { verdict });
             }
         }
@@ -195,7 +195,7 @@ impl Heap {
             let found = awaited.iter().find(|(idx, _)| has(*idx));
             found.map(|(_, name)| name.clone())
         };
-        // Those who left may have done so because of the one that died.
+        // Name a peer that died before any that left, since those may have left because of it.
         let gone = with(Health::Dead).map(Error::Died);
         if let Some(error) = gone.or_else(|| with(Health::Left).map(Error::Left)) {
             return Err(error);

@@ -15,7 +15,8 @@ use crate::{Error, Result};
 pub struct Loan {
     team: Arc<Team>,
     blocks: Mutex<Vec<usize>>,
-    /// The other peers that may read it. Clear this if it is certain that none will.
+    /// The other peers that may read it. Clear this if none will, so that its room is freed at
+    /// once.
     pub readers: Vec<usize>,
 }
 
@@ -36,8 +37,8 @@ impl Loan {
         Ok(counter)
     }
 
-    /// Takes a block, and gives its offset. If there is no room, it first waits for the readers of
-    /// the calls that have ended here. If that wait fails, this peer gives up.
+    /// Takes a block, and gives its offset. If there is no room, it first waits until the loans of
+    /// earlier calls have been released. If that wait fails, this peer gives up.
     pub fn take(&self, len: usize) -> Result<usize> {
         let (team, mut offset) = (&self.team, 0);
         let try_to_take = || {

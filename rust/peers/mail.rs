@@ -15,9 +15,11 @@ use super::heap::Heap;
 use super::window::{Atomic, Window};
 use crate::{Error, Result};
 
-/// The word of a lane that counts the bytes which the other peer has written into its ring.
+/// A *lane* is the part of a segment that one other peer writes: two counters and a ring. This
+/// counter holds the bytes that the other peer has written into the ring.
 const WRITTEN: usize = 0;
-/// The word that counts the bytes which the other peer has taken out of its own ring for this one.
+/// This counter is for the opposite direction. It holds the bytes of this peer's that the other
+/// peer has read, and so says how much room there is to send more.
 const FREED: usize = 64;
 const RING: usize = 128;
 const RING_BYTES: usize = LANE_BYTES - RING;
@@ -43,7 +45,7 @@ pub struct CallId {
 }
 
 impl CallId {
-    /// The lowest identity within the same launch.
+    /// The lowest id that any call of the same launch can have.
     pub fn of_launch(self) -> Self {
         Self {
             mesh: self.mesh,
@@ -111,7 +113,7 @@ impl Mail {
         self.flush(peer).map(drop)
     }
 
-    /// Sends as much as the peer has room for, and tells whether that was all.
+    /// Sends as many of the waiting bytes as the peer has room for. Returns whether none are left.
     pub fn flush(&self, peer: usize) -> Result<bool> {
         let (mut lane, theirs) = (self.lanes[peer].lock(), self.lane(self.heap.own_idx()));
         while !lane.unsent.is_empty() {
@@ -124,7 +126,7 @@ impl Mail {
             let (window, total) = (self.heap.window(peer)?, lane.num_sent + len);
             let put = window.put(theirs + RING + at, &lane.unsent[..len]);
             match put.and_then(|()| window.signal(theirs + WRITTEN, Atomic::Set(total as u64))) {
-                // The wait for this peer reports its death, and knows its rank.
+                // Leave the death to be reported by the wait for this peer, which knows its rank.
                 Err(Error::Died(_)) => return Ok(false),
                 outcome => outcome?,
             }
@@ -134,7 +136,8 @@ impl Mail {
         Ok(true)
     }
 
-    /// Reads what `peer` has sent, and lets `look` take from all that has arrived.
+    /// Reads the new messages of `peer`. Then it passes all its messages that have not been taken
+    /// to `look`, which may remove some.
     pub fn look<T>(&self, peer: usize, look: impl FnOnce(&mut Arrived) -> T) -> Result<T> {
         let lane = &mut *self.lanes[peer].lock();
         let written = self.word(peer, WRITTEN)?.min(lane.num_freed + RING_BYTES);

@@ -21,7 +21,7 @@ const WORD: usize = size_of::<usize>();
 /// What one peer says in a meeting.
 #[derive(Clone, Debug)]
 pub struct Record {
-    /// The first of the ranks that it speaks for, in words.
+    /// How error messages name the peer's first rank.
     pub rank: String,
     /// What the call is, such as "calls barrier_all", or else why the peer cannot make it.
     pub terms: Result<String, String>,
@@ -148,8 +148,8 @@ impl Meeting {
         agree(&records).map(|()| records)
     }
 
-    /// Tells all peers that this one joins no more calls of the launch, and forgets what is left of
-    /// the launches before it.
+    /// Tells all peers that this one will join no more calls of the launch. It also drops any
+    /// unread messages of earlier launches on the same mesh.
     pub fn close(&self) -> Result<()> {
         let (first, _in_order) = (self.id.of_launch(), self.team.broadcast.lock());
         for &peer in self.peers.iter() {

@@ -39,7 +39,7 @@ pub struct Card {
     pub host: HostId,
     /// Its bytes.
     pub size: u64,
-    /// A random number that the segment holds too, so that no other is taken for it.
+    /// A random number that is also stored in the segment, to prove that the right one was opened.
     pub nonce: u64,
     pid: u32,
     fd: i32,
@@ -194,8 +194,8 @@ impl Segment {
         Ok(unsafe { slice::from_raw_parts_mut(self.address(offset, len)?, len) })
     }
 
-    /// Makes sure that touching a range cannot raise SIGBUS. Only a kernel
-    /// that never overcommits would, so elsewhere the pages stay untouched.
+    /// Commits the pages of a range if touching them could otherwise raise SIGBUS. That can happen
+    /// only when the kernel is set never to overcommit, so elsewhere this does nothing.
     pub fn reserve(&self, offset: usize, len: usize) -> Result<()> {
         static NEVER_OVERCOMMITS: LazyLock<bool> = LazyLock::new(|| {
             fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2"))

@@ -18,7 +18,7 @@ use crate::{Error, Result};
 pub const LINE: usize = 128;
 /// The room for the reason why a peer gave up. Zeros follow the text.
 const REASON_BYTES: usize = 512;
-/// How long peers that were seen running are taken to be running still.
+/// After the peers have been seen running, they are not checked again for this long.
 const TRUST: Duration = Duration::from_millis(20);
 
 /// The part of a segment from which a peer makes [loans](super::Loan).
@@ -33,14 +33,15 @@ pub(super) struct Store {
 pub struct Team {
     heap: Arc<Heap>,
     remedy: &'static str,
-    /// The offset of the word that holds one more than the number of a peer that has given up, or
-    /// zero. The reason of each peer follows it.
+    /// The offset of the alarm word. It is zero until a peer gives up, and then holds that peer's
+    /// number plus one. After it there is room for each peer's reason.
     alarm: usize,
     pub(super) mail: Mail,
     pub(super) store: Mutex<Store>,
-    /// The first rank that each peer had in its latest meeting, in words.
+    /// How error messages name each peer's first rank, as of its latest meeting.
     pub(super) rank: Mutex<Vec<String>>,
-    /// It is held while a message goes to several peers, so that all get such messages in one order.
+    /// Held while a message is sent to several peers, so that all receive such messages in the same
+    /// order.
     pub(super) broadcast: Mutex<()>,
     num_calls: Mutex<u64>,
     last_seen_running: Mutex<Option<Instant>>,
@@ -49,9 +50,11 @@ pub struct Team {
 }
 
 impl Team {
-    /// Makes the segment of peer `own`, and waits for nobody. The first `num_free` bytes are the
-    /// caller's, and must be as many on every peer. The store gets `store_bytes` more. Messages
-    /// call a peer `noun`, and `remedy` says that the peers are out of step and what to do.
+    /// Makes the segment of peer `own`, without waiting for the others.
+    ///
+    /// The segment starts with `num_free` bytes for the caller's own use, which must be the same
+    /// number on every peer. It also has `store_bytes` for loans. Error messages call a peer
+    /// `noun`. Once the peers are out of step, they add `remedy`, which says what to do.
     pub fn new(
         (noun, remedy): (&'static str, &'static str),
         (own, num_peers): (usize, usize),
@@ -88,7 +91,8 @@ impl Team {
         &self.heap
     }
 
-    /// Runs the next of the calls that all peers make in one order, and gives it its identity.
+    /// Runs `call` with the next id in sequence. It is for calls that all peers make in the same
+    /// order.
     pub fn in_turn<T>(&self, call: impl FnOnce(CallId) -> Result<T>) -> Result<T> {
         let mut num_calls = self.num_calls.lock();
         self.ensure_in_step()?;
@@ -126,13 +130,15 @@ impl Team {
     ) -> Result<()> {
         self.heap.wait(
             || {
-                // What a peer wrote before it gave up still counts, so look at the alarm first.
+                // Read the alarm before calling `ready()`. A peer may have done its part and then
+                // given up, and in that case the wait must still succeed.
                 let in_step = self.ensure_in_step().and_then(|()| self.check_alarm());
                 Ok(ready()? || in_step.map(|()| false)?)
             },
             || {
-                // The wait is a long one. Its cause may be a peer that has filled its ring here, or a
-                // suspended one for which the awaited peers are waiting in turn.
+                // The wait has become long, which can have two indirect causes. A peer may be stuck
+                // because its ring here is full, so read all mail. Or the awaited peers may
+                // themselves be waiting for a suspended one, so name that too.
                 let mut awaited = awaited();
                 for (peer, window) in self.heap.connected() {
                     let _ = self.mail.look(peer, |_| ());
@@ -151,8 +157,10 @@ impl Team {
         self.ensure_in_step()
     }
 
-    /// Fails if one of `peers` has gone, and waits while one is suspended. A call could do without
-    /// a peer that has left its rows, but XLA's next collective would then fail and not name it.
+    /// Fails if one of `peers` has gone, and waits while one is suspended.
+    ///
+    /// A call could finish without a peer that wrote its rows before it died. But XLA's next
+    /// collective would then fail, with an error that does not name the peer.
     pub(super) fn check_running(&self, peers: &[usize]) -> Result<()> {
         if self
             .last_seen_running
@@ -197,13 +205,15 @@ impl Team {
         self.failure.get().is_none() && self.check_alarm().is_ok()
     }
 
-    /// Calls `meet`, the last meeting of all peers, unless any has given up, and ends this one's use.
+    /// Leaves the team, after a last meeting through `meet`. That is skipped if a peer has given
+    /// up.
     pub fn leave(&self, meet: impl FnOnce() -> Result<()>) -> Result<()> {
         if !self.is_in_step() {
             return Ok(());
         }
         let outcome = meet();
-        // The others need this peer's last record. Those that have it may be gone already.
+        // Make sure that this peer's last record reaches the others. Any that has received it may
+        // have exited already.
         if outcome.is_ok() {
             self.heap.connected().for_each(|(_, to)| drop(to.quiet()));
             let _ = self
@@ -213,7 +223,7 @@ impl Team {
         self.or_give_up(outcome)
     }
 
-    /// The first rank that a peer had in its latest meeting, in words.
+    /// How error messages name a peer's first rank, as of its latest meeting.
     pub fn rank_of(&self, peer: usize) -> String {
         self.rank.lock()[peer].clone()
     }

@@ -55,7 +55,8 @@ impl Topology {
         (0..self.num_peers()).filter(move |&peer| self.host_of[peer] != host)
     }
 
-    /// The peer of `host` that takes the bundle of `sender`, an outsider. They take turns.
+    /// The peer of `host` that receives the parcel of `sender`, which is on another host. Senders
+    /// are spread evenly over the peers of `host`.
     pub fn relay(&self, sender: usize, host: usize) -> usize {
         let members = self.members(host);
         let nth_outsider = sender - members.partition_point(|&member| member < sender);

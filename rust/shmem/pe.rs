@@ -42,7 +42,7 @@ impl Handle {
     }
 }
 
-/// What the same calls make the same on every PE.
+/// The record of allocations. All PEs make the same calls, so it is the same on all.
 struct Books {
     allocator: Allocator,
     num_allocations: u32,
@@ -153,7 +153,7 @@ impl Pe {
     /// Names this PE and `operation` in an error.
     pub fn explain(&self, operation: &'static str, error: Error) -> Error {
         match error {
-            // It is no one PE's fault, and reads the same on all.
+            // A full heap is not the fault of one PE, so its message names none.
             Error::Exhausted { .. } => error.during(operation),
             _ => error.on(Place::rank(self.my_pe())).during(operation),
         }
@@ -165,7 +165,8 @@ impl Pe {
         let (mut books, num_bytes) = (self.books.lock(), like.num_bytes as usize);
         let call = format!("malloc of {num_bytes} bytes ({label}, aligned to {alignment})");
         let mut allocator = books.allocator.clone();
-        // What fails here fails alike on all PEs that agree, but only one may be out of memory.
+        // Placing the array fails on all PEs or on none, if they agree on the call. Reserving its
+        // pages may fail on one alone, so that outcome goes into the meeting.
         let placed = match alignment {
             ..=BASE_ALIGNMENT => allocator.allocate(num_bytes, alignment),
             _ => Err(Error::Invalid(format!(
@@ -244,8 +245,9 @@ impl Pe {
     }
 }
 
-/// Makes a heap with `size` bytes for the arrays of PE `own`, and as many for the drop-in's rows.
-/// It waits until all `num_pes` have said the same, and that their arrays are on the same `device`.
+/// Makes a heap with `size` bytes for the arrays of PE `own`, and as many for the rows of
+/// `moeway.mori`. It waits for all `num_pes`, and fails unless they passed the same `num_pes`,
+/// `size` and `device`.
 pub fn join(
     own: usize,
     num_pes: usize,
@@ -268,9 +270,10 @@ pub fn join(
     directory.publish(&key(own), terms.as_bytes())?;
     let remedy = "the PEs are out of step until they finalize and init again";
     let wording = ("rank", remedy);
-    // Its card comes before any wait, so that the others can tell if it dies in one.
+    // Publish this PE's card before any wait, so that the others can tell if it dies while waiting.
     let team = Team::new(wording, (own, num_pes), (size, size), directory.clone())?;
-    // PEs that disagree on their number would wait for different PEs, so each is checked at once.
+    // PEs that disagree on `num_pes` would wait for different sets of PEs, and some would time out.
+    // So compare each with PE 0 as soon as it arrives.
     let record_of = |pe| -> Result<Record> {
         let rank = Place::rank(pe).to_string();
         let terms = directory.wait_for(&key(pe), &|| rank.clone())?;

@@ -121,7 +121,7 @@ pub struct Request {
 }
 
 impl Request {
-    /// Whether it ends without a word from any other PE.
+    /// Whether it can finish without waiting for any other PE.
     pub fn is_immediate(&self, pe: &Pe) -> bool {
         let memory = pe.memory();
         let is_mapped = |pe| memory.window(pe).is_ok_and(|to| to.mapped().is_some());
@@ -184,7 +184,7 @@ impl Request {
         let (offset, value) = (self.numbers.offset, widen(array, self.numbers.value));
         let (word, own) = (locate_word(array, offset)?, memory.window(pe.my_pe())?);
         let read = || Ok(widen(array, own.atomic(word, Atomic::Fetch)?));
-        // Any PE may be the one that is to write it.
+        // Any other PE could be the one that will write the word, so the wait depends on all.
         let others = || Vec::from_iter((0..pe.n_pes()).filter(|&idx| idx != pe.my_pe()));
         let mut outcome = pe.team().wait(|| Ok(cmp.holds(read()?, value)), others);
         if let Err(Error::Timeout { awaited, .. } | Error::Interrupted { awaited, .. }) =
@@ -232,7 +232,8 @@ fn widen(array: &Handle, word: u64) -> i128 {
     }
 }
 
-/// Gives a word of `array` to a program, which has only 32-bit integers unless it asks for more.
+/// Writes a word of `array` to `output`. That has only 32 bits unless the program uses
+/// `jax_enable_x64`, and a word that does not fit is an error.
 pub(crate) fn store(array: &Handle, word: u64, output: &mut [u8]) -> Result<()> {
     if let Ok(output) = <&mut [u8; 8]>::try_from(&mut *output) {
         *output = word.to_ne_bytes();

@@ -34,7 +34,8 @@ pub struct Gpu {
     pub device_id: Option<i32>,
 }
 
-/// A user of a session's verbs, which has words of its own for their faults.
+/// Something that calls verbs on a session's GPU, and rewords their faults in its own terms.
+/// `moeway.mori` is the only one.
 pub trait Tenant: Any + Send {
     /// Waits for the calls that were queued, and raises their fault.
     fn settle(&mut self, pe: &GpuPe) -> Result<()>;
@@ -51,8 +52,9 @@ pub struct Session {
     pub(super) program_stream: OwnedStream,
     /// The host's stream, and where its atomics leave the word that they found.
     host: Mutex<(OwnedStream, Pinned<Word>)>,
-    /// The host's puts and gets pass through here. HIP runs a copy between the host and another GPU
-    /// on that one's null stream, behind any kernel that is waiting for the copy.
+    /// The host's puts and gets are copied through this buffer on the PE's own GPU. HIP would run a
+    /// direct copy between the host and another GPU on that GPU's null stream, where it could be
+    /// stuck behind a kernel that is waiting for the same copy.
     bounce: DeviceMemory,
     pe: Arc<GpuPe>,
 }

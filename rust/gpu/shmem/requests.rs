@@ -17,19 +17,21 @@ use crate::{Error, Result, ensure, settings};
 
 /// What the kernels of one PE's requests share.
 pub(in crate::gpu) struct Requests {
-    // Freeing this waits for the kernels, so it comes before what else they use.
+    // Freeing this waits for the kernels. It is declared before the other memory that they use, so
+    // that it is dropped first.
     state: DeviceMemory,
     report: Pinned<abi::ShmemReport>,
     books: Mutex<Books>,
 }
 
 struct Books {
-    /// One more than the faults that have been raised.
+    /// The number of faults that have been raised, plus one.
     epoch: u32,
     last_serial: u64,
     launches: Launches,
     arrays: Vec<Handle>,
-    /// The last holds `arrays`. Freeing the others would wait for the GPUs.
+    /// Copies of the list of arrays in device memory. The last is the current one. The older ones
+    /// are kept because freeing them would wait for the GPUs.
     lists: Vec<DeviceMemory>,
 }
 

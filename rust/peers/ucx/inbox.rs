@@ -163,7 +163,8 @@ impl Inbox {
             Message::Goodbye { exits } => {
                 let end = if exits { Health::Dead } else { Health::Left };
                 link.update(|state| state.end = state.end.or(Some(end)));
-                // The peer stays until it hears that all it sent has arrived.
+                // Answer, because the peer does not leave until it knows that all its messages have
+                // arrived.
                 say(Message::Goodbye { exits: false }, Payload::NONE);
             }
             Message::Put { offset } => hub.own.put(offset as usize, bytes)?,

@@ -34,7 +34,7 @@ impl Library {
     fn load() -> Result<Self> {
         let given = env::var_os("MOEWAY_UCX_LIBRARY").filter(|path| !path.is_empty());
         let path: OsString = given.unwrap_or_else(|| NAME.into());
-        // SAFETY: the library has UCX's name or the user's word for it.
+        // SAFETY: the library has UCX's name, or the user has said that it is UCX.
         let api = unsafe { sys::Api::new(&path) }.map_err(|error| {
             let detail = std::error::Error::source(&error).unwrap_or(&error);
             Error::Network(format!("UCX cannot be loaded ({detail}); {REMEDY}"))

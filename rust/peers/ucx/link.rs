@@ -1,4 +1,4 @@
-//! What the threads that call share with the thread that owns the worker.
+//! The state that calling threads share with the thread that owns the UCX worker.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -38,7 +38,7 @@ impl Payload {
         }
     }
 
-    /// What it counts for in a link's backlog.
+    /// How many bytes it adds to a link's backlog.
     pub fn weight(&self) -> usize {
         size_of::<Words>() + self.bytes().len()
     }
@@ -67,7 +67,8 @@ pub enum Command {
 
 /// A caller's wait for the worker: for an answer, or for the return of bytes that it lent.
 pub struct Call {
-    /// Where the rest of the answer goes. It is writable while the call is among its link's.
+    /// Where the rest of the answer goes. It may be written only while the call is in its link's
+    /// [`State::calls`].
     pub rest: *mut [u8],
 }
 
@@ -79,7 +80,7 @@ unsafe impl Send for Call {}
 pub struct State {
     /// What messages call the peer, once there is a window on it.
     pub name: Option<String>,
-    /// The heartbeats of this peer since the other's last message.
+    /// How many heartbeats this peer has sent since it last heard from the other.
     pub num_silent_beats: u32,
     /// When the last message came.
     pub heard: Option<Instant>,
@@ -87,7 +88,8 @@ pub struct State {
     pub end: Option<Health>,
     /// Why it is over, if it ended in a failure.
     pub failure: Option<Error>,
-    /// Whether the worker has let go of all that was lent for this peer, and will take no more.
+    /// Whether the connection is closed: the worker no longer reads any bytes that were lent for
+    /// this peer, and accepts no more.
     pub is_closed: bool,
     /// The bytes that wait to be sent.
     pub backlog: usize,
@@ -165,7 +167,8 @@ impl Hub {
         commands.push(command);
         if commands.len() == 1 {
             drop(commands);
-            // Only a counter that is full would refuse, and that is readable already.
+            // The write fails only if the eventfd's counter is full, and then the worker wakes
+            // anyway.
             let _ = (&self.bell).write(&1u64.to_ne_bytes());
         }
     }

@@ -20,7 +20,8 @@ pub enum Message {
     Goodbye { exits: bool },
     /// It carries bytes to write.
     Put { offset: u64 },
-    /// Asks for bytes. The answer to one for no bytes shows that all before it has been applied.
+    /// Asks for bytes. A get of zero bytes serves as a flush: its answer shows that all earlier
+    /// messages have been applied.
     Get { call: u64, offset: u64, len: u64 },
     /// Changes a word. Unless `call` is 0, the answer is what the word held.
     Atomic {

@@ -19,9 +19,10 @@ use crate::peers::window::Health;
 use crate::peers::window::Window;
 use crate::{Error, Result, settings};
 
-/// A peer that has published its address answers at once, so the wait for that is at most this.
+/// How long to wait for a peer's first message. It has published its address, so it should answer
+/// at once.
 const GREETING: Duration = Duration::from_secs(30);
-/// A peer that leaves waits for no other that has been silent for this long.
+/// When this peer leaves, it does not wait for a peer that has been silent for this long.
 const PATIENCE: Duration = Duration::from_secs(3);
 
 /// The networks that must say goodbye if the process exits.
@@ -180,8 +181,8 @@ fn serve(hub: &Arc<Hub>, interface: &Interface, report: mpsc::Sender<Result<Vec<
     }
 }
 
-/// Writes do not wait for the network, so a process that exits must see them off. Its threads must
-/// also be out of UCX before that library's own destructors run.
+/// Makes the network leave when the process exits. Writes return before they are sent, so some may
+/// still be queued then. And its thread must be out of UCX before that library's destructors run.
 fn leave_at_exit(network: &Arc<Network>) {
     extern "C" fn on_exit() {
         // In a forked child, the lock may be held by a thread that is not there.

@@ -17,7 +17,8 @@ use crate::{Error, Result};
 
 /// A put of up to this many bytes is copied, so that its caller need not wait for the worker.
 const COPIED_BYTES: usize = 16 << 10;
-/// One of up to this many goes as eager messages. A longer one is worth the round trip of an announcement.
+/// A put of up to this many bytes is sent at once, as eager messages. A longer one is announced
+/// first, which is worth the extra round trip.
 const STREAMED_BYTES: usize = 2 << 20;
 /// A writer waits while this many bytes are still to be sent.
 const BACKLOG_BYTES: usize = 4 << 20;
@@ -77,7 +78,8 @@ impl Remote {
         }
     }
 
-    /// Queues a write once there is room for it. If its payload is lent, it gives the loan.
+    /// Queues a write once the backlog has room for it. If the payload is lent, it returns the
+    /// number of the loan.
     fn write(&self, state: &mut Guard<'_>, message: Message, payload: Payload) -> Result<u64> {
         self.wait(state, Deadline::start(), |state| {
             state.backlog < BACKLOG_BYTES
@@ -115,17 +117,20 @@ impl Remote {
             MutexGuard::unlocked(&mut state, || {
                 self.hub.fail(self.peer, Error::Network(problem))
             });
-            // This needs nothing of the peer, and the worker's thread never blocks.
+            // This wait needs no deadline: closing does not depend on the peer, and the worker's
+            // thread never blocks.
             changed.wait_while(&mut state, |state| !is_back(state));
         }
-        // A peer that said goodbye may have done so because the bytes arrived.
+        // Only a failed link is an error. A peer that said goodbye may have left because these
+        // bytes arrived.
         outcome.and_then(|()| match state.failure {
             Some(_) => self.check_present(&state),
             None => Ok(()),
         })
     }
 
-    /// Sends the question that `ask` makes of a call's number, and waits for `answer` to be filled.
+    /// Sends a request, and waits until its reply has filled `answer`. `ask` builds the request
+    /// from the number that the reply will carry.
     fn ask(&self, answer: &mut [u8], ask: impl FnOnce(u64) -> Message) -> Result<()> {
         let mut state = self.lock()?;
         self.check_present(&state)?;

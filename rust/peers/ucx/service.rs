@@ -15,15 +15,16 @@ use super::worker::{Endpoint, Worker};
 use crate::Result;
 
 const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(250);
-/// A host that loses power closes no connection, so it looks like a link that may be mended. No
-/// wait fails for that before its time, but the peer is named on standard error after this many.
+/// After this many heartbeats without an answer, the peer is named on standard error. Waits still
+/// go on until their timeout, because a host that has lost power cannot be told from a link that
+/// may come back.
 const NUM_BEATS_TO_WARN: u32 = 20;
 /// How long closing the connections may take. It needs nothing of the peers.
 const CLOSING: Duration = Duration::from_secs(2);
 
 /// The way to one peer.
 enum Route {
-    /// What there is to say to it, until its address is known.
+    /// Its address is not known yet, so the commands for it wait here.
     Unknown(Vec<Command>),
     Open {
         endpoint: Endpoint,
@@ -37,7 +38,7 @@ enum Route {
 
 pub struct Service {
     worker: Worker,
-    /// The worker's.
+    /// The worker's address, which peers connect to.
     pub address: Vec<u8>,
     hub: Arc<Hub>,
     inbox: Rc<Inbox>,
@@ -91,7 +92,7 @@ impl Service {
         }
     }
 
-    /// Tells whether to go on.
+    /// Carries out a command. Returns false if the thread is to stop.
     fn obey(&mut self, command: Command) -> bool {
         if let Command::Send { peer, .. } = command
             && let Route::Unknown(waiting) = &mut self.routes[peer]

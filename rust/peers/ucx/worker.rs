@@ -23,7 +23,8 @@ pub enum Arrival<'a> {
     Announced(Pending),
 }
 
-/// A large payload that has not been sent yet. One that is never accepted lasts as the worker does.
+/// A large payload that has been announced but not sent. If it is never accepted, it is freed with
+/// the worker.
 pub struct Pending {
     descriptor: *mut c_void,
     /// Its bytes.

@@ -179,7 +179,8 @@ impl Library {
         let name = name.to_string_lossy().into_owned();
         // HIP starts threads and registers exit handlers, so it stays loaded.
         let library = &*Box::leak(Box::new(library));
-        // SAFETY: the library has HIP's name or the user's word for it, and is never unloaded.
+        // SAFETY: the library has HIP's name, or the user has said that it is HIP. It is never
+        // unloaded.
         let api = unsafe { Api::find_in(library) }.map_err(|error| {
             Error::Rocm(format!(
                 "{name} is not a usable HIP library: {}",

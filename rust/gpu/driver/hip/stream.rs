@@ -58,7 +58,8 @@ impl Stream<'_> {
 
     /// Whether its work is being recorded in a graph, and does not run now.
     pub fn is_recording(self) -> Result<bool> {
-        // HIP has no recordings of the default stream, and fails if it is asked during another.
+        // The default stream cannot be recorded, and asking about it fails while any other stream
+        // is being recorded.
         let (mut status, is_default) = (0_u32, self.handle == 0);
         if !is_default {
             let status = (&raw mut status).cast();
@@ -152,8 +153,9 @@ impl OwnedStream {
         Ok(Self::owning(device, handle))
     }
 
-    /// Creates one of the highest priority. HIP has few hardware queues for each priority, and on
-    /// those of XLA's many streams it could wait behind any of their kernels.
+    /// Creates a stream of the highest priority. HIP shares a few hardware queues among all streams
+    /// of one priority, so at XLA's priority this stream could be stuck behind any of XLA's
+    /// kernels.
     pub fn urgent(device: Device) -> Result<Self> {
         let (mut handle, flags) = (ptr::null_mut(), api::STREAM_NON_BLOCKING);
         let (mut lowest, mut highest) = (0, 0);
