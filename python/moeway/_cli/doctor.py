@@ -64,7 +64,7 @@ def cpu() -> Lines:
 
 
 def main(argv: list[str]) -> int:
-    """Prints every section, whatever the others do."""
+    """Prints every section, even after one has failed."""
     argparse.ArgumentParser(
         prog="python -m moeway doctor",
         description="Reports versions, back ends and transports, and how to get each missing one.",

@@ -1,8 +1,8 @@
 """Several hosts on one machine, for the benchmark and the tests.
 
 Each host is a network namespace, so its processes share no memory with the others' and reach them
-only through its `eth0`. The namespaces have no names: they last as long as a process that holds
-them open, which ends with the one that made them, however that ends.
+only through its `eth0`. The namespaces have no names. A child process holds each one open, and
+exits with the process that made it, even if that is killed. So nothing is left behind.
 """
 
 import contextlib
@@ -48,7 +48,7 @@ class Namespace:
         return done.stdout
 
     def wait_until_up(self, interface: str) -> None:
-        """The kernel reports a link as up as much as a second after both of its ends are."""
+        """Waits for the kernel to report the link as up, which can take a second."""
         state = f"/sys/class/net/{interface}/operstate"
         self.run(f"timeout 10 sh -c 'until grep -q up {state}; do sleep 0.02; done'")
 

@@ -1,6 +1,7 @@
-"""What the programs of this process are doing. An error asks, to find a safe moment to be raised.
+"""What the programs of this process are doing.
 
-These functions run on a thread of moeway's.
+Before a CPU handler raises an error, it waits until no device has anything else left to run. It
+calls these functions, on a thread of moeway's, to find out whether that is so.
 """
 
 import sys
@@ -32,7 +33,7 @@ def has_other_launches() -> bool:
     """Whether results are pending on more than one set of CPU devices."""
     pending = [x for x in jax.live_arrays("cpu") if not x.is_deleted() and not x.is_ready()]
     spread = [x for x in pending if len(x.sharding.device_set) > 1]
-    # JAX makes arrays of one device that are views of these, as when the host reads a result.
+    # Reading a result on the host makes one-device views of its shards. Those are no other launch.
     shards = {
         (frozenset([device]), x.sharding.shard_shape(x.shape), x.dtype)
         for x in spread

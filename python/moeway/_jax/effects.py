@@ -53,13 +53,13 @@ def finish() -> None:
 
 
 class Call:
-    """A primitive with this effect, which lowers to one custom call.
+    """A primitive with the `PeerMemory` effect, which lowers to one custom call.
 
     The custom call's first operand and last result are tokens, which order it.
     """
 
     def __init__(self, name: str, target: Callable[[str | None], str], no_derivative: str) -> None:
-        """`target` names the custom call for a platform. `no_derivative` is an error message."""
+        """`target(platform)` names the custom call. Differentiating raises `no_derivative`."""
         self._target, self._no_derivative = target, no_derivative
         self._primitive = primitive = Primitive(name)
         primitive.multiple_results = True
@@ -109,8 +109,11 @@ class Call:
         return list(lower(with_tokens, stablehlo.create_token(), *operands, **arrays))[:-1]
 
     def _lower_for_each_process(self, ctx: Any, *operands: Any, **params: Any) -> Any:
-        """In a program of global arrays, each process acts on its own copy of the operands. XLA
-        leaves the copies alone, even if they differ, in a region whose axes are all manual."""
+        """Lowers the call in a program of global arrays, where each process acts on its own copy.
+
+        The call goes in a `shard_map` over all axes. There XLA leaves each process's copy of a
+        replicated operand alone, even if the copies differ.
+        """
         program = ctx.module_context.axis_context
         if jax.local_device_count(ctx.module_context.backend) > 1:
             raise ValueError(

@@ -23,7 +23,7 @@ def symbol(op: Any, attribute: str) -> str:
 
 
 def bytecode(module: Any) -> bytes:
-    """What `ir.Module.parse` makes a copy from. The names of targets are in it as they are."""
+    """The module as bytes, which `ir.Module.parse` reads. Target names appear as plain text."""
     stream = io.BytesIO()
     module.operation.write_bytecode(stream)
     return stream.getvalue()
@@ -36,7 +36,7 @@ def words_of(call: Any, name: str) -> list[int]:
 
 
 def set_words(call: Any, name: str, words: Sequence[int]) -> None:
-    """Gives a handler one more such attribute."""
+    """Adds an int32 attribute to those that a custom call gives its handler."""
     entries = ir.DictAttr(call.attributes[_handler_key(call)])
     named = {entries[idx].name: entries[idx].attr for idx in range(len(entries))}
     named[name] = ir.DenseElementsAttr.get(np.array(words, np.int32).data)
@@ -44,5 +44,5 @@ def set_words(call: Any, name: str, words: Sequence[int]) -> None:
 
 
 def _handler_key(call: Any) -> str:
-    """JAX has had two places for a handler's attributes."""
+    """The key that holds a handler's attributes, which differs between releases of JAX."""
     return "mhlo.backend_config" if "mhlo.backend_config" in call.attributes else "backend_config"

@@ -4,8 +4,9 @@ XLA orders operations only by their data. So each call takes a token and gives o
 lowered a program, `chain` hands every call the token of the one before it: through inner
 functions, `checkpoint`, loops, branches and `shard_map`.
 
-JAX would do this for an ordered effect, but those pass from launch to launch, so one error would
-fail every later launch. They also break `vmap` of a loop's condition, and `Compiled.out_info`.
+JAX would do this for an ordered effect. But it passes those tokens from launch to launch, so one
+error would fail every later launch. Ordered effects also break `vmap` of a loop's condition, and
+`Compiled.out_info`.
 """
 
 import re
@@ -17,8 +18,9 @@ from jax.extend.mlir.dialects import sdy, stablehlo
 from moeway._jax.modules import CALLERS, functions_of, symbol
 
 _TARGETS = re.compile(r"moeway_\w*(shmem|mori)\w*")
-#: The operations that pass their regions the token, and those whose regions see it from outside.
+#: Operations that must pass the token into their regions as an argument.
 _PASSING = ("stablehlo.while", "sdy.manual_computation")
+#: Operations whose regions can use a token that is defined outside them.
 _CAPTURING = ("stablehlo.case", "stablehlo.if")
 
 
@@ -66,7 +68,8 @@ class _Chain:
             return token
         for idx, block in enumerate(blocks):
             last = self._through_block(block, _take(block) if op.name in _PASSING else token)
-            # A loop's condition gives only its verdict, which the body and the results wait for.
+            # A loop's condition cannot return a token. It needs none, since the body and the loop's
+            # results wait for the boolean that it does return.
             if (op.name, idx) != ("stablehlo.while", 0):
                 _give(block, last)
         replacement = ir.Operation.create(
@@ -98,7 +101,7 @@ class _Chain:
 
 
 def _is_call(op: Any) -> bool:
-    """Those of a program that release 0.1.0 exported pass integers, and are left as they are."""
+    """Whether `op` is a call to chain. Those that release 0.1.0 exported take no token."""
     return (
         op.name == "stablehlo.custom_call"
         and bool(_TARGETS.fullmatch(symbol(op, "call_target_name")))

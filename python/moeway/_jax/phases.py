@@ -1,4 +1,4 @@
-"""Sorts the equations of a jaxpr around some that take long, and evaluates them in that order."""
+"""Reorders a jaxpr so that some slow calls start early, with independent work right after them."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,20 +14,23 @@ Equations = Sequence[JaxprEqn]
 class Phases:
     """All the equations of a jaxpr, in four runs that can be evaluated one after another."""
 
-    #: What the calls need.
+    #: The equations that the calls depend on.
     before: Equations
-    #: The calls, of which none needs another.
+    #: The calls. None of them depends on another.
     calls: Equations
-    #: What is independent of the calls.
+    #: The equations that can run while the calls do.
     work: Equations
+    #: All the rest.
     after: Equations
 
 
 def split(
     jaxpr: Jaxpr, is_call: Callable[[JaxprEqn], bool], must_wait: Callable[[JaxprEqn], bool]
 ) -> Phases:
-    """Finds the first calls. No equation that `must_wait` becomes work, and effects keep their
-    order."""
+    """Splits a jaxpr around the calls that depend on no other call.
+
+    An equation for which `must_wait` is true is never put in `work`. Effects keep their order.
+    """
     eqns, makers, last_effect = jaxpr.eqns, dict[Any, int](), set[int]()
     needs: list[set[int]] = []
     for idx, eqn in enumerate(eqns):
@@ -99,7 +102,7 @@ class Evaluation:
         return [var for eqn in eqns for var in eqn.outvars if var in wanted]
 
     def function(self, eqns: Equations) -> Callable[..., list[Any]]:
-        """From the values of their `inputs` to those of their `outputs`."""
+        """The equations as a function, which takes their `inputs` and returns their `outputs`."""
         names = self._jaxpr.debug_info.with_unknown_names()
         part = Jaxpr((), inputs(eqns), self.outputs(eqns), eqns, debug_info=names)
         return jaxpr_as_fun(ClosedJaxpr(part, ()))

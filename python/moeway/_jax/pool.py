@@ -14,7 +14,7 @@ from moeway._jax import private
 
 
 def widen() -> None:
-    """Takes effect when the CPU back end starts, and so not if it has started already."""
+    """Enlarges the pool when the CPU back end starts. It has no effect once that has started."""
     private.around_making_the_cpu_client(_make_client)
 
 

@@ -94,9 +94,10 @@ def allow_effect_everywhere(effect: type[Effect]) -> None:
 def after_lowering(effect: Effect, edit: Callable[[Any], None]) -> Callable[[], None]:
     """Lets `edit` change the module of each program that has `effect`, once JAX has lowered it.
 
-    JAX has no hook for this, so its function is wrapped. The effect's lowering rules must call the
-    function that is returned. It finds the programs in which JAX has lost the effect, as it does in
-    a `composite`, and it fails if a later JAX has come to lower programs some other way.
+    JAX has no hook for this, so its lowering function is wrapped. Every lowering rule with this
+    effect must call the function that is returned, for two reasons. That marks the program for
+    editing even if JAX has lost track of the effect, as it does inside a `composite`. And it raises
+    if a later JAX lowers programs without calling the wrapper.
     """
     lower = mlir.lower_jaxpr_to_module
     needs_edit: contextvars.ContextVar[bool] = contextvars.ContextVar("needs_edit")
@@ -145,7 +146,9 @@ def before_compiling(edit: Callable[[Any, Sequence[jax.Device]], Any]) -> bool:
 
 
 def lower_jits_named(name: str, lower: Callable[[Any, Sequence[Any], Any], Any]) -> None:
-    """Lowers each inner `jit` of that name by `lower(ctx, operands, jaxpr)`, if that gives any.
+    """Lowers each inner `jit` called `name` with `lower(ctx, operands, jaxpr)`.
+
+    If `lower` returns `None`, the `jit` is lowered as usual.
 
     JAX has no hook for this, so its rule is wrapped, unless a later JAX keeps it elsewhere.
     """
@@ -178,9 +181,10 @@ def around_making_the_cpu_client(wrap: Callable[[Callable[[], Any], int, int | N
 def keep_in_loops(primitive: core.Primitive) -> None:
     """Keeps a primitive inside a `scan` that is differentiated.
 
-    JAX hoists whatever depends on neither the carry nor the step, even if it has an effect. That
-    pass evaluates what it knows, as linearisation does, and only the stack tells the two apart.
-    If a later JAX has no such function, the rule fails, since it could not tell.
+    JAX moves an operation out of the loop if it depends on neither the carry nor the step, even if
+    it has an effect. That pass uses partial evaluation, as linearisation does, so the rule below
+    looks at the call stack to tell which of the two is running. If a later JAX renames the pass,
+    the rule raises an error, since it could no longer tell.
     """
 
     def rule(trace: Any, *tracers: Any, **params: Any) -> Any:
@@ -199,8 +203,11 @@ def keep_in_loops(primitive: core.Primitive) -> None:
 
 
 def take_effect_tokens() -> list[Any]:
-    """What `jax.effects_barrier` would wait for: this thread's last launch with effects on each
-    device. JAX forgets them, or it would raise the error of one again and again."""
+    """Takes the tokens that `jax.effects_barrier` would wait for.
+
+    Each stands for this thread's last launch with effects on one device. They are removed from
+    JAX's list, or JAX would raise the error of a failed launch again and again.
+    """
     tokens = dispatch.runtime_tokens.output_runtime_tokens
     return [tokens.pop(device) for device in list(tokens)]
 
