@@ -41,15 +41,15 @@ def pipeline(
     num_parts: int,
     send: Callable[[int], Any],
     compute: Callable[[int, Any], Any],
-    bring_back: Callable[[int, Any], jax.Array],
-) -> jax.Array:
-    """Takes each part through three steps, and joins the results. While one is computed, the next
-    is sent and the one before it is brought back."""
+    bring_back: Callable[[int, Any], Any],
+) -> list[Any]:
+    """Takes each part through three steps, and gives the result of each. While one is computed,
+    the next is sent and the one before it is brought back."""
     if num_parts == 1:
-        return bring_back(0, compute(0, send(0)))
+        return [bring_back(0, compute(0, send(0)))]
 
-    def stage(idx: int, arrived: Any, computed: Any) -> tuple[Any, Any, list[jax.Array]]:
-        def region() -> tuple[Any, Any, list[jax.Array]]:
+    def stage(idx: int, arrived: Any, computed: Any) -> tuple[Any, Any, list[Any]]:
+        def region() -> tuple[Any, Any, list[Any]]:
             following = send(idx + 1) if idx + 1 < num_parts else None
             returned = [bring_back(idx - 1, computed)] if idx else []
             return following, compute(idx, arrived), returned
@@ -60,7 +60,7 @@ def pipeline(
     for idx in range(num_parts):
         arrived, computed, returned = stage(idx, arrived, computed)
         results += returned
-    return jnp.concatenate([*results, bring_back(num_parts - 1, computed)])
+    return [*results, bring_back(num_parts - 1, computed)]
 
 
 def borrow_together(routings: Sequence[Routing]) -> list[Routing]:
@@ -69,19 +69,30 @@ def borrow_together(routings: Sequence[Routing]) -> list[Routing]:
     return [_together(routings[first : first + step]) for first in range(0, len(routings), step)]
 
 
-def groups_of(routings: Sequence[Routing], idx: int) -> tuple[int, jax.Array]:
-    """Which routing of `borrow_together` serves a part, and the part's `group_sizes` over that
-    one's groups. Without spares, they are the first and its own."""
-    sizes, config = routings[idx].group_sizes, routings[idx]._config
-    assert sizes is not None
+@usual_promotion()
+def among_borrowed(
+    routings: Sequence[Routing], idx: int, borrowers: Sequence[Routing]
+) -> tuple[int, Routing]:
+    """Which routing of `borrow_together` serves a part, and the part's routing with that one's
+    groups, in which the other parts' spares are empty. Without spares, the first and its own."""
+    routing, config = routings[idx], routings[idx]._config
     if not config.num_spares or len(routings) == 1:
-        return 0, sizes
-    step = _parts_per_fetch(routings[idx])
-    nth, num_before = divmod(idx, step)
-    num_after = min(step - 1 - num_before, len(routings) - 1 - idx)
-    own, spares = jnp.split(sizes, [config.num_owned])
-    padding = num_before * len(spares), num_after * len(spares)
-    return nth, jnp.concatenate([own, jnp.pad(spares, padding)])
+        return 0, routing
+    assert routing.group_sizes is not None
+    assert routing.expert is not None
+    nth, num_parts_before = divmod(idx, _parts_per_fetch(routing))
+    num_spares, num_before = borrowers[nth]._config.num_spares, num_parts_before * config.num_spares
+    own, spares = jnp.split(routing.group_sizes, [config.num_owned])
+    spares = jnp.pad(spares, (num_before, num_spares - num_before - config.num_spares))
+    among = dataclasses.replace(
+        routing,
+        group_sizes=jnp.concatenate([own, spares]),
+        expert=jnp.where(routing.expert < len(own), routing.expert, routing.expert + num_before),
+        group_experts=borrowers[nth].group_experts,
+        _loans=borrowers[nth]._loans,
+        _config=dataclasses.replace(config, num_spares=num_spares),
+    )
+    return nth, made_here(among)
 
 
 def _parts_per_fetch(routing: Routing) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -11,14 +11,13 @@ import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh
 from jax.sharding import PartitionSpec as P
 
-from moeway import _checks, _chunks, _specs
+from moeway import _checks, _chunks, _sharding, _specs
 from moeway._config import Wire
-from moeway._repeat import sum_rounds
-from moeway._route import IN_ROUNDS, route
+from moeway._layer import ExpertFn, Layer
+from moeway._params import Params
+from moeway._route import IN_ROUNDS
 from moeway._routing import Routing
-from moeway._verbs import combine, dispatch, fetch_experts
-
-ExpertFn = Callable[[Any, Any, jax.Array], jax.Array]
+from moeway._tokens import Tokens
 
 
 @jax.tree_util.register_dataclass
@@ -56,57 +55,87 @@ def moe(
     mesh: Mesh | AbstractMesh | None = None,
     token_spec: P | None = None,
     param_specs: Any = None,
+    out_spec: P | None = None,
+    check_vma: bool = True,
     wire: Wire | None = None,
     chunks: int = 1,
+    pass_routing: bool = False,
+    has_aux: bool = False,
     return_routing: bool = False,
     return_stats: bool = False,
     **route_options: Any,
 ) -> Any:
-    """An expert-parallel layer under plain `jit`: route, dispatch, the experts, combine.
+    """A whole expert-parallel layer on global arrays: route, dispatch, the experts, combine.
 
-        def experts(w, rows, group_sizes):
+    Call it under plain `jit`. It makes the `shard_map` itself.
+
+        def experts(w, rows, group_sizes):  # one device's experts, and the rows sent to them
             return moeway.grouped_matmul(rows, w, group_sizes)
 
-        out = moeway.moe(experts, w, x, expert_ids, weights, axis_name="ep", spares=4)
+        out = moeway.moe(
+            experts, w, x, expert_ids, weights,
+            axis_name="ep", token_spec=P(("dp", "ep")), spares=4,
+        )
 
-    A native back end never gathers operands that are sharded as the specs say. On a data x expert
-    mesh pass `token_spec=P(("dp", "ep"))`: by default, every expert group computes all the tokens.
-
-    It takes `route`'s options, with these differences:
-
-    - With `spares`, it calls `fetch_experts` for the parameters that `axis_name` splits.
-    - With `placement`, the parameters come placed, as `w[placement.ravel()]`. Pass `num_experts`.
-    - `priority` has the shape of `expert_ids`.
-    - `on_overflow="repeat"` gives the rows that did not fit further rounds, so nothing is lost.
-      The capacity is that of one round, by default with `capacity_factor=1.25`. `expert_fn` must
-      treat each row on its own. `jax.grad` works, but `jax.jvp` and a `grad` of a `grad` do not.
+    Name every data axis of the mesh in `token_spec`, as above. The default splits the tokens over
+    the expert axis alone, so each group of devices along "dp" would compute the whole batch.
 
     Args:
-        expert_fn: `expert_fn(params, rows, group_sizes)` gives `[capacity, ...]` from one rank's
-            parameters and rows. It runs inside `jax.shard_map`, with every axis manual.
-        expert_params: A pytree of arrays.
-        x: `[*tokens, ...]`, or a pytree of such arrays. `tokens` is one axis or several, such as
-            batch and sequence. Any that the ranks do not divide is padded.
-        expert_ids: `[*tokens, top_k]` integers.
-        weights: `[*tokens, top_k]`, or `None` for a plain sum.
-        axis_name: The mesh axis, or axes, that the experts are spread over.
-        mesh: `None` is the mesh of `jax.set_mesh`. Its axes may be automatic or explicit.
-        token_spec: How `x` and the result are split; by default, `P(axis_name)`. Expert axes that
-            it leaves out split the first axis further.
-        param_specs: Specs for a prefix of `expert_params`; by default, `P(axis_name)`.
+        expert_fn: `expert_fn(params, rows, group_sizes)` computes one device's experts. `rows` is
+            `[capacity, ...]`, with the rows of one expert after another and then padding, and
+            `group_sizes` counts each expert's rows. It returns `[capacity, ...]`. It runs inside
+            `shard_map`, so it sees shards, and may call `psum` over a tensor axis.
+        expert_params: Any pytree. Its arrays, each of which may be a `Quantized`, are split as
+            `param_specs` says. Other leaves, such as a function, reach `expert_fn` unchanged.
+        x: `[*tokens, ...]`, a `Quantized`, or a pytree of those. `tokens` is one axis or several,
+            such as batch and sequence. It may have any size: what the devices do not divide is
+            padded inside the call.
+        expert_ids: `[*tokens, top_k]` integers. A negative id means no expert.
+        weights: `[*tokens, top_k]`, by which each expert's row is multiplied before a token's rows
+            are summed. `None` gives a plain sum.
+        axis_name: The mesh axis, or tuple of axes, that the experts are spread over.
+        mesh: The mesh, whose axes may be automatic or explicit. `None` takes `jax.set_mesh`'s.
+        token_spec: How the devices share `x`, such as `P(("dp", "ep"))`, or `P("dp", "ep")` for
+            `[batch, sequence, hidden]`. The expert axes always split the tokens, so one that the
+            spec does not name is added to its first entry: `P("dp")` means `P(("dp", "ep"))`.
+            The default is `P(axis_name)`.
+        param_specs: How the devices share `expert_params`. Give one spec for all the arrays, or a
+            pytree of specs like `expert_params`, in which one spec may stand for a whole subtree:
+            `{"up": P("ep", None, "tp"), "norm": P()}`. The default, `P(axis_name)`, takes the
+            first axis of every array to count the experts. Give `P()` to what all experts share.
+        out_spec: How the result is split, if `expert_fn` leaves it otherwise than `x` was. After a
+            `psum_scatter` of the rows' values over "tp", pass `P(("dp", "ep"), "tp")`. It must
+            split the tokens as `token_spec` does.
+        check_vma: As for `jax.shard_map`. Pass `False` if `expert_fn` calls a Pallas kernel that
+            does not declare how its result varies, such as megablox's `gmm`.
         wire: As for `dispatch` and `combine`.
-        chunks: A rank's tokens go in up to this many equal parts, and one part's exchange runs
-            beside another's experts. Each part is routed on its own, so `capacity` is one part's.
-            The parts fetch their spares together, and `expert_fn` sees the groups of all of them.
-        return_routing: Returns the `Routing` of all devices too, for `expert_load`. With `chunks`
-            above 1, it is a list with one for each part.
-        return_stats: Returns a `Stats` too, as the last result.
-        route_options: As for `route`, so `capacity` is one rank's. `num_experts` defaults to the
-            first axis of the parameters that `axis_name` splits.
+        chunks: Each device's tokens go in this many parts, and one part travels while the experts
+            compute another. Each part is routed on its own, so `capacity` is that of one part.
+        pass_routing: Gives `expert_fn` the `Routing` as its third argument, in place of
+            `group_sizes`. `routing.expert` is then each row's index into the parameters.
+        has_aux: `expert_fn` returns `(rows, aux)`, where `aux` is a pytree of arrays. `moe` returns
+            it after the result, with a first axis that has an entry for each device, in the order
+            of `mesh.devices.flat`. With chunks or further rounds, `expert_fn` runs several times
+            and each entry is the sum over them, so return counts and sums, not means or maxima.
+        return_routing: Also returns the `Routing` of all devices, which `expert_load` takes. With
+            `chunks` above 1 it is a list, with one for each part. To use it in a `shard_map`, pass
+            it under a spec with the data axes first and the expert axes last: `P(("dp", "ep"))`.
+        return_stats: Also returns a `Stats`.
+        route_options: Any option of `route` but `layout`. Five of them differ here:
+
+            - `num_experts` is by default the first axis of the arrays that `axis_name` splits.
+            - With `spares`, `moe` calls `fetch_experts` itself, so the arrays that `expert_fn` gets
+              have an entry for each group, and not only for the device's own experts.
+            - With `placement`, pass `num_experts`, and the arrays as `w[placement.ravel()]`.
+            - `priority` has the shape of `expert_ids`.
+            - `on_overflow="repeat"` gives the rows that did not fit further rounds, so nothing is
+              lost. `capacity` is then that of one round, by default with `capacity_factor=1.25`.
+              `jax.grad` works through it, but `jax.jvp` and a `grad` of a `grad` do not.
 
     Returns:
-        `[*tokens, ...]`, with the rows of `expert_fn` summed; then the routing and the stats, if
-        asked for.
+        `[*tokens, ...]`: for each token, the weighted sum of its rows from `expert_fn`. Along
+        explicit mesh axes it has the sharding type of `x`, unless there is an `out_spec`. If more
+        was asked for, it is the first of a tuple, followed by `aux`, the routing and the stats.
     """
     mesh = jax.sharding.get_abstract_mesh() if mesh is None else mesh
     expert_axes = _specs.check_expert_axes(axis_name, mesh)
@@ -115,100 +144,62 @@ def moe(
     if route_options.get("on_overflow") == "repeat":
         route_options["on_overflow"] = IN_ROUNDS
     chunks = _checks.integer("chunks", chunks, 1, _chunks.MAX_CHUNKS)
-    ids = _checks.array("expert_ids", expert_ids)
     per_slot = {"weights": weights, "priority": route_options.pop("priority", None)}
-    x = _check_tokens(x, ids, per_slot)
-    token_axes, feature_axes = _specs.split_spec(token_spec, ids.ndim - 1, expert_axes, mesh)
-    data_axes = tuple(name for names in token_axes for name in names if name not in expert_axes)
+    tokens = Tokens(x, expert_ids, per_slot, token_spec, out_spec, expert_axes, mesh)
+    params = Params(expert_params, param_specs, expert_axes, mesh)
 
-    param_specs = P(expert_axes) if param_specs is None else param_specs
-    param_specs = _specs.each_spec(param_specs, expert_params)
-    num_ranks = math.prod(mesh.shape[name] for name in expert_axes)
-    table = route_options.pop("placement", None)
+    num_ranks, table = _specs.size_of(expert_axes, mesh), route_options.pop("placement", None)
     lends = _checks.spares(route_options.get("spares", 0), table, num_ranks) > 0
-    found = _specs.count_experts(expert_params, param_specs, expert_axes)
+    found = params.count_experts()
     if table is not None and "num_experts" not in route_options:
         raise ValueError("pass num_experts: with a placement, the parameters count groups")
     num_experts = route_options["num_experts"] = _num_experts(route_options, found, axis_name)
     _checks.num_experts(num_experts, 1 if lends or table is not None else num_ranks)
     if table is not None:
-        table = _specs.reshard(_check_placement(table, num_ranks, num_experts, found), [], mesh)
-    dims = [
-        _specs.expert_dim(spec, expert_axes) if lends else None
-        for spec in jax.tree.leaves(param_specs)
-    ]
+        table = _sharding.place(_check_placement(table, num_ranks, num_experts, found), [], mesh)
+    if token_spec is None:
+        tokens.warn_of_repeated_work([param.entries for param in params.arrays])
 
-    def place_params(leaves: list[Any]) -> Iterator[jax.Array]:
-        for a, spec, dim in zip(leaves, jax.tree.leaves(param_specs), dims, strict=True):
-            is_short = dim is not None and jnp.shape(a)[dim : dim + 1] == (num_experts,)
-            missing = [0] * (dim or 0) + [-num_experts % num_ranks] if is_short else []
-            yield _specs.pad(a, missing, _specs.entries_of(spec), mesh)
+    layer = Layer(
+        *(expert_fn, params, chunks, bool(pass_routing), bool(has_aux)),
+        route_options={**route_options, "axis_name": expert_axes},
+        dispatch_options={"wire": wire},
+        combine_options={"wire": wire},
+    )
 
-    def one_round(inputs: Any, routings: Sequence[Routing]) -> jax.Array:
-        copies, xs, weights = inputs
-
-        def send(idx: int) -> Any:
-            return dispatch(xs[idx], routings[idx], wire=wire)
-
-        def compute(idx: int, rows: Any) -> jax.Array:
-            copy, sizes = _chunks.groups_of(routings, idx)
-            with jax.named_scope("moeway.experts"):
-                return expert_fn(copies[copy], rows, sizes)
-
-        def bring_back(idx: int, rows: jax.Array) -> jax.Array:
-            return combine(rows, routings[idx], weights[idx], wire=wire)
-
-        return _chunks.pipeline(len(routings), send, compute, bring_back)
-
-    def on_device(params: Any, x: Any, ids: jax.Array, per_slot: Any, table: Any) -> Any:
-        shape = ids.shape[:-1]
-        x, ids, per_slot = jax.tree.map(
-            lambda a: a.reshape(math.prod(shape), *a.shape[len(shape) :]), (x, ids, per_slot)
+    def on_device(arrays: Any, own_tokens: Any, table: Any) -> Any:
+        shape, x, ids, weights, priority = tokens.on_device(own_tokens)
+        out, aux, routings = layer(params.on_device(arrays), x, ids, weights, priority, table)
+        return (
+            tokens.result_on_device(out, shape),
+            jax.tree.map(lambda leaf: leaf[None], aux),
+            (routings if chunks > 1 else routings[0]) if return_routing else None,
+            _stats(routings, shape, tokens.data_axes) if return_stats else None,
         )
-        all_ids, xs, weights, priorities = _chunks.cut(
-            ids, (x, per_slot["weights"], per_slot["priority"]), chunks
-        )
-        options = {**route_options, "axis_name": expert_axes, "placement": table}
-        routings = [
-            route(own, priority=priority, **options)
-            for own, priority in zip(all_ids, priorities, strict=True)
-        ]
-        if lends:
-            copies = [_fetch(params, dims, it) for it in _chunks.borrow_together(routings)]
-        else:
-            copies = [params]
-        out = sum_rounds(one_round, (copies, xs, weights), routings)[: len(ids)]
-        stats = _stats(routings, shape, data_axes) if return_stats else None
-        routing = routings if chunks > 1 else routings[0]
-        return out.reshape(*shape, *out.shape[1:]), routing if return_routing else None, stats
 
-    missing = [
-        -size % math.prod(mesh.shape[name] for name in names)
-        for size, names in zip(ids.shape[:-1], token_axes, strict=True)
-    ]
-    if any(missing) and jnp.issubdtype(ids.dtype, jnp.unsignedinteger):
-        ids = _checks.as_int32(ids)
-    x_axes = [*token_axes, *feature_axes]
-    x_spec, slot_spec = P(*x_axes), P(*token_axes)
-    stats_spec: Any = Stats(slot_spec, P(), P()) if return_stats else None  # type: ignore[arg-type]
-    leaves, tree = jax.tree.flatten(expert_params)
-    out, routing, stats = jax.shard_map(
+    all_axes = (*tokens.data_axes, *expert_axes)
+    arrays, array_specs = params.place(all_axes, pad_from=num_experts if lends else None)
+    own_tokens, token_specs = tokens.place()
+    stats_spec: Any = Stats(tokens.slot_spec, P(), P())  # type: ignore[arg-type]
+    out, aux, routing, stats = jax.shard_map(
         on_device,
         mesh=mesh,
-        in_specs=(param_specs, x_spec, slot_spec, slot_spec, P()),
-        out_specs=(x_spec, P((*data_axes, *expert_axes)), stats_spec),
-        axis_names=set(mesh.axis_names) - set(mesh.manual_axes),
-    )(
-        jax.tree.unflatten(tree, place_params(leaves)),
-        jax.tree.map(lambda a: _specs.pad(a, missing, x_axes, mesh), x),
-        _specs.pad(ids, missing, token_axes, mesh, fill=-1),
-        jax.tree.map(lambda a: _specs.pad(a, missing, token_axes, mesh), per_slot),
-        table,
-    )
-    results = [_specs.unpad(out, missing, x_axes, mesh), *([routing] if return_routing else [])]
+        in_specs=(array_specs, token_specs, P()),
+        out_specs=(
+            tokens.result_spec,
+            P(_specs.free_axes(mesh)),
+            P(all_axes),
+            stats_spec if return_stats else None,
+        ),
+        axis_names=_specs.axes_to_map(mesh),
+        check_vma=check_vma,
+    )(arrays, own_tokens, table)
+
+    results = [tokens.result(out)]
+    results += [aux] if has_aux else []
+    results += [routing] if return_routing else []
     if return_stats:
-        kept = _specs.unpad(stats.kept, missing, token_axes, mesh)
-        results.append(dataclasses.replace(stats, kept=kept))
+        results.append(dataclasses.replace(stats, kept=tokens.like_ids(stats.kept)))
     return tuple(results) if len(results) > 1 else results[0]
 
 
@@ -239,17 +230,6 @@ def _check_placement(
     return table
 
 
-def _fetch(params: Any, dims: list[int | None], routing: Routing) -> Any:
-    """`fetch_experts` for the leaves that have an axis of experts, which `dims` gives."""
-    leaves, tree = jax.tree.flatten_with_path(params)
-    names = [jax.tree_util.keystr(path) for path, _ in leaves]
-    pairs = list(zip(names, (leaf for _, leaf in leaves), dims, strict=True))
-    own = {name: jnp.moveaxis(x, dim, 0) for name, x, dim in pairs if dim is not None}
-    got = fetch_experts(own, routing)
-    fetched = [x if dim is None else jnp.moveaxis(got[name], 0, dim) for name, x, dim in pairs]
-    return jax.tree.unflatten(tree, fetched)
-
-
 def _stats(
     routings: Sequence[Routing], token_shape: tuple[int, ...], data_axes: _specs.Axes
 ) -> Stats:
@@ -263,20 +243,3 @@ def _stats(
     words = jax.lax.psum(jax.lax.pmax(words, routings[0]._config.axis_names), data_axes)
     kept = jax.lax.concatenate([routing.kept for routing in routings], 0)[: math.prod(token_shape)]
     return Stats(kept.reshape(*token_shape, kept.shape[1]), words[:-1], words[-1] == 0)
-
-
-def _check_tokens(x: Any, ids: jax.Array, per_slot: dict[str, Any]) -> Any:
-    if ids.ndim < 2:
-        raise ValueError(f"expert_ids must have shape [*tokens, top_k], not {ids.shape}")
-    for name, value in per_slot.items():
-        if value is not None and _checks.array(name, value).shape != ids.shape:
-            raise ValueError(f"{name} has shape {value.shape}, but expert_ids has {ids.shape}")
-
-    def check(path: Any, leaf: Any) -> jax.Array:
-        name = f"x{jax.tree_util.keystr(path)}"
-        leaf = _checks.array(name, leaf)
-        if leaf.shape[: ids.ndim - 1] != ids.shape[:-1]:
-            raise ValueError(f"{name} has shape {leaf.shape}, but expert_ids has {ids.shape}")
-        return leaf
-
-    return jax.tree.map_with_path(check, x)

@@ -13,17 +13,17 @@ from jax.interpreters import ad
 
 from moeway._config import accumulator
 from moeway._jax.compat import unify, usual_promotion, varying_axes
-from moeway._routing import Routing, made_here
+from moeway._routing import Routing, for_checkpoints
 
 #: Takes the arrays that a layer reads and the first row of a round, and gives that round's sums.
-Round = Callable[[list[Any], jax.Array], jax.Array]
+Round = Callable[[list[Any], jax.Array], list[jax.Array]]
 
 
 def sum_rounds(
-    layer: Callable[[Any, Sequence[Routing]], jax.Array], inputs: Any, routings: Sequence[Routing]
-) -> jax.Array:
-    """The sum of `layer(inputs, parts)` over the parts of the buffers that any device uses. The
-    routings are alike, and take their rounds together.
+    layer: Callable[[Any, Sequence[Routing]], Any], inputs: Any, routings: Sequence[Routing]
+) -> Any:
+    """The sum of the pytree `layer(inputs, parts)` over the parts of the buffers that any device
+    uses. The routings are alike, and take their rounds together.
 
     The first round keeps what its backward pass needs, so a call that fits computes nothing twice.
     The others keep nothing, and are computed again.
@@ -36,20 +36,23 @@ def sum_rounds(
         return layer(inputs, routings)
     peak, size = functools.reduce(jnp.maximum, peaks), config.capacity // config.num_rounds
 
-    def from_row(start: jax.Array) -> jax.Array:
+    def from_row(start: jax.Array) -> Any:
         return layer(inputs, [_part(routing, start, size) for routing in routings])
 
     # Tracing makes an argument of every array that the layer reads, even through a closure.
-    traced = jax.make_jaxpr(from_row)(peak[0])
-    (result,) = traced.out_avals
+    traced, types = jax.make_jaxpr(from_row, return_shape=True)(peak[0])
 
-    def one_round(arrays: list[Any], start: jax.Array) -> jax.Array:
-        return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, arrays))(start)[0]
+    def one_round(arrays: list[Any], start: jax.Array) -> list[jax.Array]:
+        return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, arrays))(start)
 
-    zeros = ad.zeros_like_aval(result.update(dtype=accumulator(result.dtype)))
+    zeros = [ad.zeros_like_aval(it.update(dtype=_for_sums(it.dtype))) for it in traced.out_avals]
     # An eager shard_map cannot differentiate a function that asks which of its inputs move.
     rounds = jax.jit(functools.partial(_rounds, one_round, size))
-    return rounds(list(traced.consts), peak[0], zeros)
+    return jax.tree.unflatten(jax.tree.structure(types), rounds([*traced.consts], peak[0], zeros))
+
+
+def _for_sums(dtype: Any) -> Any:
+    return accumulator(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
 def _fold(step: Callable[[Any, jax.Array], Any], value: Any, size: int, peak: jax.Array) -> Any:
@@ -65,60 +68,76 @@ def _fold(step: Callable[[Any, jax.Array], Any], value: Any, size: int, peak: ja
 
 
 def _add_later_rounds(
-    one_round: Round, size: int, arrays: list[Any], peak: jax.Array, total: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    def add(total: jax.Array, start: jax.Array) -> jax.Array:
-        return total + one_round(arrays, start).astype(total.dtype)
-
-    return _fold(add, total, size, peak)
+    one_round: Round, size: int, arrays: list[Any], peak: jax.Array, totals: list[jax.Array]
+) -> tuple[list[jax.Array], jax.Array]:
+    return _fold(lambda totals, start: _add(totals, one_round(arrays, start)), totals, size, peak)
 
 
 def _add_rounds(
-    one_round: Round, size: int, arrays: list[Any], peak: jax.Array, total: jax.Array
-) -> jax.Array:
-    total, start = _add_later_rounds(one_round, size, arrays, peak, total)
-    return _finish(total, one_round(arrays, start))
+    one_round: Round, size: int, arrays: list[Any], peak: jax.Array, totals: list[jax.Array]
+) -> list[jax.Array]:
+    totals, start = _add_later_rounds(one_round, size, arrays, peak, totals)
+    return _finish(totals, one_round(arrays, start))
 
 
-def _finish(total: jax.Array, first: jax.Array) -> jax.Array:
-    return (total + first.astype(total.dtype)).astype(first.dtype)
+def _add(totals: list[jax.Array], terms: list[jax.Array]) -> list[jax.Array]:
+    return jax.tree.map(lambda total, term: total + term.astype(total.dtype), totals, terms)
 
 
-def _round_vjp(
+def _finish(totals: list[jax.Array], first: list[jax.Array]) -> list[jax.Array]:
+    return jax.tree.map(lambda total, term: total.astype(term.dtype), _add(totals, first), first)
+
+
+def _linearize(
     one_round: Round, arrays: list[Any], moving: Iterable[int], start: jax.Array
-) -> tuple[jax.Array, Any]:
-    """`jax.vjp` of one round, for the arrays that `moving` names."""
+) -> tuple[list[jax.Array], Any]:
+    """`jax.linearize` of one round, for the arrays that `moving` names."""
 
-    def this_round(values: dict[int, Any]) -> jax.Array:
+    def this_round(values: dict[int, Any]) -> list[jax.Array]:
         return one_round([values.get(idx, x) for idx, x in enumerate(arrays)], start)
 
-    return jax.vjp(this_round, {idx: arrays[idx] for idx in moving})
+    return jax.linearize(this_round, {idx: arrays[idx] for idx in moving})
 
 
-def _forward(one_round: Round, size: int, *primals: Any) -> tuple[jax.Array, Any]:
+def _forward(one_round: Round, size: int, *primals: Any) -> tuple[list[jax.Array], Any]:
     """The first round runs last here, and first in the backward pass. What it keeps between the
     two is then never in memory beside another round."""
-    arrays, peak, total = custom_vjp_primal_tree_values(primals)
-    moving = [
+    arrays, peak, totals = custom_vjp_primal_tree_values(primals)
+    # As the keys of a dict, the positions stay Python's integers among the residuals.
+    moving = dict.fromkeys(
         idx
         for idx, x in enumerate(primals[0])
         if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.inexact)
+    )
+    totals, start = _add_later_rounds(one_round, size, arrays, peak, totals)
+    first, linear = _linearize(one_round, arrays, moving, start)
+    return _finish(totals, first), (arrays, peak, moving, linear)
+
+
+def _backward(one_round: Round, size: int, saved: Any, to_totals: Any) -> tuple[Any, None, None]:
+    arrays, peak, moving, linear_first = saved
+    # A result that no loss reads is left out. Zeros for it would turn an infinite slope into NaN.
+    used = [
+        idx
+        for idx, x in enumerate(to_totals)
+        if not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
     ]
-    total, start = _add_later_rounds(one_round, size, arrays, peak, total)
-    first, pull_back = _round_vjp(one_round, arrays, moving, start)
-    return _finish(total, first), (arrays, peak, pull_back)
-
-
-def _backward(one_round: Round, size: int, saved: Any, to_total: Any) -> tuple[Any, None, None]:
-    arrays, peak, pull_back_first = saved
-    if isinstance(to_total, SymbolicZero):
+    if not used:
         return [None] * len(arrays), None, None
 
-    def add(gradients: dict[int, Any], start: jax.Array) -> dict[int, Any]:
-        _, pull_back = _round_vjp(one_round, arrays, gradients, start)
-        return jax.tree.map(jnp.add, gradients, *pull_back(to_total))
+    def pull_back(linear: Any) -> dict[int, Any]:
+        def used_part(tangents: dict[int, Any]) -> list[Any]:
+            results = linear(tangents)
+            return [results[idx] for idx in used]
 
-    gradients, _ = _fold(add, pull_back_first(to_total)[0], size, peak)
+        transposed = jax.linear_transpose(used_part, {idx: arrays[idx] for idx in moving})
+        return transposed([to_totals[idx] for idx in used])[0]
+
+    def add(gradients: dict[int, Any], start: jax.Array) -> dict[int, Any]:
+        _, linear = _linearize(one_round, arrays, moving, start)
+        return jax.tree.map(jnp.add, gradients, pull_back(linear))
+
+    gradients, _ = _fold(add, pull_back(linear_first), size, peak)
     return [gradients.get(idx) for idx in range(len(arrays))], None, None
 
 
@@ -148,4 +167,4 @@ def _part(routing: Routing, start: jax.Array, size: int) -> Routing:
         _config=dataclasses.replace(routing._config, capacity=size, num_rounds=1),
         _peak=None,
     )
-    return made_here(part)
+    return for_checkpoints(part)

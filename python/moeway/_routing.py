@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from moeway._config import Config
 
@@ -64,3 +65,8 @@ def made_here(routing: Routing) -> Routing:
     """Notes that a routing comes straight from `route`, so that its maker needs no check."""
     object.__setattr__(routing, "_is_made_here", True)
     return routing
+
+
+def for_checkpoints(routing: Routing) -> Routing:
+    """A routing that was made here, under the name that a policy of `jax.checkpoint` can save."""
+    return made_here(jax.tree.map(lambda x: checkpoint_name(x, "moeway_routing"), routing))

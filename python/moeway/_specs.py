@@ -1,18 +1,30 @@
-"""How `moe` splits its arguments over the mesh."""
+"""Which mesh axes split each argument of `moe`, and its result.
 
+A spec is held as its *entries*: for each axis of an array, the tuple of mesh axes that split it.
+"""
+
+import functools
+import math
+import warnings
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from moeway._formats import FORMATS
+from moeway._jax import private
+from moeway._jax.compat import partitions
+from moeway._quantized import Quantized
+
 Axes = tuple[str, ...]
+Entries = list[Axes]
+AnyMesh = Mesh | AbstractMesh
 
 
-def check_expert_axes(axis_name: str | Axes, mesh: Mesh | AbstractMesh) -> Axes:
-    """The names in `axis_name`, which must be axes of the mesh that are not yet manual."""
-    if not isinstance(mesh, Mesh | AbstractMesh):
+def check_expert_axes(axis_name: str | Axes, mesh: AnyMesh) -> Axes:
+    """The names in `axis_name`, which must be axes of the mesh that are not yet taken."""
+    if not isinstance(mesh, AnyMesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, not {type(mesh).__name__}")
     if mesh.empty:
         raise ValueError("moe needs a mesh: pass mesh=, or call it under jax.set_mesh")
@@ -21,106 +33,125 @@ def check_expert_axes(axis_name: str | Axes, mesh: Mesh | AbstractMesh) -> Axes:
         raise ValueError(f"axis_name must be among the axes {mesh.axis_names}, not {axis_name!r}")
     if set(names) & set(jax.sharding.get_abstract_mesh().manual_axes):
         raise ValueError(f"{axis_name!r} is already manual; inside jax.shard_map, call the verbs")
+    if not set(names) <= set(free_axes(mesh)):
+        raise ValueError(f"{axis_name!r} splits the batch of a vmap, so it cannot split experts")
     return names
 
 
-def split_spec(
-    spec: P | None, num_token_dims: int, expert_axes: Axes, mesh: Mesh | AbstractMesh
-) -> tuple[list[Axes], list[Axes]]:
-    """The mesh axes that split each axis of the tokens, and each of the axes after those."""
-    if not isinstance(spec, P | None):
-        raise TypeError(f"token_spec must be a PartitionSpec, not {type(spec).__name__}")
-    entries = entries_of(spec or P())
-    used = {name for names in entries for name in names}
-    if not used <= set(mesh.axis_names):
-        raise ValueError(f"token_spec={spec} names an axis that is not among {mesh.axis_names}")
-    entries += [()] * (num_token_dims - len(entries))
-    if any(set(names) & set(expert_axes) for names in entries[num_token_dims:]):
-        raise ValueError(f"token_spec={spec} splits a token's values over an expert axis")
-    entries[0] += tuple(name for name in expert_axes if name not in used)
-    return entries[:num_token_dims], entries[num_token_dims:]
+def axes_to_map(mesh: AnyMesh) -> set[str]:
+    """The `axis_names` of a `shard_map` that takes every axis that JAX lets it."""
+    return set(mesh.axis_names) - set(mesh.manual_axes) - private.vmapped_mesh_axes()[1]
 
 
-def each_spec(specs: Any, params: Any) -> Any:
-    """A spec for each parameter, from specs that may each stand for a whole subtree."""
-
-    def spread(spec: Any, subtree: Any) -> Any:
-        if not isinstance(spec, P):
-            raise TypeError(f"param_specs must hold PartitionSpecs, not {type(spec).__name__}")
-        return jax.tree.map(lambda _: spec, subtree)
-
-    return jax.tree.map(spread, specs, params)
+def free_axes(mesh: AnyMesh) -> Axes:
+    """The axes that a spec may name: those that no enclosing `shard_map` or `vmap` has taken."""
+    free = axes_to_map(mesh) - private.vmapped_mesh_axes()[0]
+    return tuple(name for name in mesh.axis_names if name in free)
 
 
-def count_experts(params: Any, specs: Any, expert_axes: Axes) -> dict[str, int]:
-    """The lengths of the first axes that the expert axes split, by the parameters' names."""
-    found = {}
-    for (path, leaf), spec in zip(
-        jax.tree.leaves_with_path(params), jax.tree.leaves(specs), strict=True
-    ):
-        name, first = f"expert_params{jax.tree_util.keystr(path)}", (*entries_of(spec), ())[0]
-        if set(first) != set(expert_axes):
-            continue
-        if first != expert_axes:
-            raise ValueError(f"{name} is split over {first}, but axis_name is {expert_axes}")
-        if not jnp.shape(leaf):
-            raise ValueError(f"{name} has no axis of experts; give it P() in param_specs")
-        found[name] = jnp.shape(leaf)[0]
-    return found
+def size_of(names: Axes, mesh: AnyMesh) -> int:
+    """The number of parts that these axes split an array into."""
+    return math.prod(mesh.shape[name] for name in names)
+
+
+def entries_of(spec: P, ndim: int = 0) -> Entries:
+    """The entries of a spec, for at least `ndim` axes."""
+    entries = list(map(_names, partitions(spec)))
+    return entries + [()] * (ndim - len(entries))
+
+
+def names_in(entries: Entries) -> Axes:
+    """All the mesh axes that some entries name, in order."""
+    return tuple(name for names in entries for name in names)
 
 
 def _names(entry: Any) -> Axes:
     return () if entry is None else tuple(entry) if isinstance(entry, tuple | list) else (entry,)
 
 
-def entries_of(spec: P) -> list[Axes]:
-    """The mesh axes that split each axis of an array."""
-    return [_names(spec[idx]) for idx in range(len(spec))]
+def check_spec(name: str, spec: Any, mesh: AnyMesh) -> P:
+    """A `PartitionSpec` that names only free axes."""
+    if not isinstance(spec, P):
+        raise TypeError(f"{name} must be a PartitionSpec, not {type(spec).__name__}")
+    if not {*names_in(entries_of(spec)), *spec.reduced, *spec.unreduced} <= set(free_axes(mesh)):
+        raise ValueError(f"{name}={spec} names an axis that is not among {free_axes(mesh)}")
+    return spec
 
 
-def reshard(x: jax.Array, entries: list[Axes], mesh: Mesh | AbstractMesh) -> jax.Array:
-    """Gives `x` its sharding along the explicit axes. XLA sees to the automatic ones."""
-    if not mesh.explicit_axes:
-        return x
-    spec = P(*(tuple(name for name in names if name in mesh.explicit_axes) for names in entries))
-    return jax.sharding.reshard(x, NamedSharding(mesh, spec))
+def split_spec(
+    name: str, spec: P | None, num_token_dims: int, expert_axes: Axes, mesh: AnyMesh
+) -> tuple[Entries, Entries]:
+    """The entries for the axes that count tokens, and for the axes after those. Every expert axis
+    splits the tokens, so one that the spec leaves out is added to the first entry."""
+    entries = entries_of(P() if spec is None else check_spec(name, spec, mesh), num_token_dims)
+    if set(names_in(entries[num_token_dims:])) & set(expert_axes):
+        raise ValueError(f"{name}={spec} splits a token's values over an expert axis")
+    used = names_in(entries)
+    entries[0] += tuple(name for name in expert_axes if name not in used)
+    return entries[:num_token_dims], entries[num_token_dims:]
 
 
-def pad(
-    x: jax.Array, missing: list[int], entries: list[Axes], mesh: Mesh | AbstractMesh, fill: int = 0
-) -> jax.Array:
-    """Lengthens the first axes of `x` by `missing`, and gives it the sharding of `entries`."""
-    if any(missing):
-        x = reshard(jnp.asarray(x), _whole_where(missing, entries), mesh)
-        widths = [(0, size) for size in missing] + [(0, 0)] * (x.ndim - len(missing))
-        x = jnp.pad(x, widths, constant_values=fill)
-    return reshard(x, entries, mesh)
-
-
-def unpad(
-    x: jax.Array, missing: list[int], entries: list[Axes], mesh: Mesh | AbstractMesh
-) -> jax.Array:
-    """Cuts off what `pad` added."""
-    if not any(missing):
-        return x
-    kept = tuple(slice(size - extra) for size, extra in zip(x.shape, missing, strict=False))
-    return reshard(x, _whole_where(missing, entries), mesh)[kept]
-
-
-def _whole_where(missing: list[int], entries: list[Axes]) -> list[Axes]:
-    """An explicit axis must divide what it splits, so an axis is whole while its length changes."""
-    changed = [() if size else names for size, names in zip(missing, entries, strict=False)]
-    return changed + entries[len(missing) :]
-
-
-def expert_dim(spec: P, expert_axes: Axes) -> int | None:
-    """The axis of a parameter that the expert axes split, and so the one that counts experts."""
-    entries = entries_of(spec)
-    if expert_axes in entries:
-        return entries.index(expert_axes)
-    if any(set(names) & set(expert_axes) for names in entries):
+def of_arrays(name: str, value: Any, entries: Entries, mesh: AnyMesh) -> list[Entries]:
+    """The entries of each leaf of an array or a `Quantized`, whose values have `entries`."""
+    if any(entries[value.ndim :]):
+        raise ValueError(f"{name} has shape {value.shape}, too few axes for {P(*entries)}")
+    entries = entries[: value.ndim]
+    if not isinstance(value, Quantized):
+        return [entries]
+    of_scales = entries + [()] * (value.ndim - len(entries))
+    last = value.ndim + value.axis
+    blocked = slice(last + 1 - value._span, last + 1)
+    length, parts = FORMATS[value.format].length, size_of(names_in(of_scales[blocked]), mesh)
+    if parts > 1 and length and (value._span > 1 or value.shape[last] % (parts * length)):
         raise ValueError(
-            f"to lend experts, a parameter needs one axis that is split over {expert_axes} and "
-            f"nothing else, or none that they split; param_specs has {spec}"
+            f"{name} has a scale for each {length} values along axis {last}, and {P(*entries)} "
+            f"cuts those {value.shape[last]} values into {parts} parts, inside a block; quantise "
+            "it along another axis, or split another"
         )
-    return None
+    if length is None or value._span > 1:
+        of_scales[blocked] = [()]
+    return [entries, of_scales, *([] if value.carrier is None else [entries])]
+
+
+def warn_of_repeated_work(
+    x: jax.Array, token_shape: tuple[int, ...], expert_axes: Axes, used: set[str], mesh: AnyMesh
+) -> None:
+    """Warns if the default `token_spec` gathers tokens that are, or may be, split further.
+
+    `used` are the axes that split the experts' work in another way, as a tensor axis does.
+    """
+    idle = [name for name in free_axes(mesh) if mesh.shape[name] > 1]
+    idle = [name for name in idle if name not in used and name not in expert_axes]
+    # While it is traced, an array shows only how the explicit axes split it.
+    is_traced = isinstance(x, jax.core.Tracer)
+    sharding = jax.typeof(x).sharding if is_traced else x.sharding
+    spec = sharding.spec if isinstance(sharding, NamedSharding) else P()
+    own = entries_of(spec, len(token_shape))[: len(token_shape)]
+    known = tuple(name for name in names_in(own) if name in idle)
+    can_split = is_traced and math.prod(token_shape) > size_of(expert_axes, mesh)
+    unknown = tuple(name for name in idle if can_split and name in mesh.auto_axes)
+    if known:
+        better = [tuple(name for name in names if name not in used) for names in own]
+        better[0] += tuple(name for name in expert_axes if name not in names_in(better))
+        _warn_once(f"x is split over {known}", _spelled(better), _spelled([expert_axes]))
+    elif unknown:
+        better = [unknown + expert_axes]
+        _warn_once(f"x may be split over {unknown}", _spelled(better), _spelled([expert_axes]))
+
+
+@functools.cache
+def _warn_once(finding: str, better: str, default: str) -> None:
+    warnings.warn(
+        f"{finding}, but moe's default token_spec gathers it there, so every expert group computes "
+        f"all the tokens. Pass token_spec={better} to share them out. If every group is meant to "
+        f"have them all, token_spec={default} silences this.",
+        stacklevel=5,
+    )
+
+
+def _spelled(entries: Entries) -> str:
+    """A spec as a program would write it."""
+    while len(entries) > 1 and not entries[-1]:
+        entries = entries[:-1]
+    words = (repr(names[0] if len(names) == 1 else names or None) for names in entries)
+    return f"P({', '.join(words)})".replace("'", '"')

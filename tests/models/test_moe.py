@@ -12,30 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import moeway
 from support import harness, inputs, model, reference
+from support.moe import HIDDEN, NUM_EXPERTS, assert_close, dense, experts, operands
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-NUM_EXPERTS, HIDDEN = 4, 6
-
-
-def experts(w, rows, group_sizes):
-    return jnp.tanh(moeway.grouped_matmul(rows, w, group_sizes))
-
-
-def dense(w, x, ids, weights):
-    return (
-        np.tanh(np.einsum("...h,...kho->...ko", x, w[ids])) * (weights * (ids >= 0))[..., None]
-    ).sum(-2)
-
-
-def operands(*token_shape):
-    rng = np.random.default_rng(0)
-    ids = rng.integers(-1, NUM_EXPERTS, (*token_shape, 3), np.int32)
-    w, x = inputs.normal(rng, (NUM_EXPERTS, HIDDEN, 4)), inputs.normal(rng, (*token_shape, HIDDEN))
-    return w, x, ids, inputs.normal(rng, ids.shape)
-
-
-def assert_close(got, want):
-    np.testing.assert_allclose(got, want, atol=1e-5, strict=True)
 
 
 @pytest.mark.parametrize(

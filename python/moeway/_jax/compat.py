@@ -11,6 +11,9 @@ from jax.typing import DTypeLike
 
 from moeway._jax import tags
 
+#: Whether a `shard_map` over some of the mesh's axes takes reduced and unreduced arrays.
+MAPS_TAGS_IN_PART = hasattr(P(), "unreduced_kind")
+
 
 def varying_axes(x: Any) -> frozenset[str]:
     """The mesh axes over which `x` may differ. It is empty under `check_vma=False`."""
@@ -19,7 +22,7 @@ def varying_axes(x: Any) -> frozenset[str]:
 
 def partitions(spec: P) -> tuple[Any, ...]:
     """The entries of a spec. Later releases refuse to iterate over one that has tags."""
-    return tuple(spec.update(reduced=frozenset(), unreduced=frozenset()))
+    return tuple(getattr(spec, "partitions", spec))
 
 
 def unify(arrays: Sequence[jax.Array], axis_names: Iterable[str]) -> list[jax.Array]:

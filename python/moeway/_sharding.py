@@ -1,0 +1,125 @@
+"""Brings global arrays to the shapes and sharding types that `moe`'s `shard_map` takes, and back.
+
+JAX can pad, slice and reshard few arrays that are reduced or unreduced. So here such an array is a
+plain one with a further first axis, which holds the copy, or the term, of each device.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from moeway import _specs
+from moeway._jax import compat, tags
+from moeway._specs import AnyMesh, Axes, Entries
+
+
+def reshard(
+    x: jax.Array, entries: Entries, mesh: AnyMesh, reduced: frozenset[str] = frozenset()
+) -> jax.Array:
+    """Gives `x` its sharding along the explicit axes. XLA sees to the automatic ones."""
+    if not mesh.explicit_axes:
+        return x
+    explicit = (tuple(name for name in names if name in mesh.explicit_axes) for names in entries)
+    return jax.sharding.reshard(x, NamedSharding(mesh, P(*explicit, reduced=reduced)))
+
+
+def place(
+    x: jax.Array,
+    entries: Entries,
+    mesh: AnyMesh,
+    missing: Sequence[int] = (),
+    fill: int = 0,
+    copies: Axes = (),
+) -> jax.Array:
+    """Lengthens the first axes of `x` by `missing`, and gives it the sharding of `entries`.
+
+    `copies` are some of its `reduced_axes`. The result then has a further first axis that they
+    split, so that each device's gradient stays its own.
+    """
+    if reduced_axes(x, mesh):
+        x = _without_reduced(x, entries, mesh, copies)
+    if copies:
+        entries, missing = [copies, *entries], [0, *missing]
+    if any(missing):
+        x = reshard(jnp.asarray(x), _whole_where(missing, entries), mesh)
+        widths = [(0, size) for size in missing] + [(0, 0)] * (x.ndim - len(missing))
+        x = jnp.pad(x, widths, constant_values=jnp.asarray(fill, x.dtype))
+    return reshard(x, entries, mesh)
+
+
+def unpad(x: jax.Array, missing: Sequence[int], entries: Entries, mesh: AnyMesh) -> jax.Array:
+    """Cuts off what `place` added."""
+    if not any(missing):
+        return x
+    kept = tuple(slice(size - extra) for size, extra in zip(x.shape, missing, strict=False))
+    return reshard(x, _whole_where(missing, entries), mesh)[kept]
+
+
+def _whole_where(missing: Sequence[int], entries: Entries) -> Entries:
+    """An explicit axis must divide what it splits, so an axis is whole while its length changes."""
+    changed = [() if size else names for size, names in zip(missing, entries, strict=False)]
+    return changed + entries[len(missing) :]
+
+
+def where_it_divides(entries: Entries, shape: Sequence[int], mesh: AnyMesh) -> Entries:
+    """`entries`, but for those that do not divide their axis."""
+    pairs = zip(entries, shape, strict=False)
+    return [() if size % _specs.size_of(names, mesh) else names for names, size in pairs]
+
+
+def type_entries(x: jax.Array) -> Entries:
+    """How the explicit axes split an array."""
+    return _specs.entries_of(jax.typeof(x).sharding.spec, x.ndim)
+
+
+def reduced_axes(x: jax.Array, mesh: AnyMesh) -> frozenset[str]:
+    """The axes along which `x` is reduced, if a `shard_map` can take it so."""
+    can_map = compat.MAPS_TAGS_IN_PART or _specs.axes_to_map(mesh) == set(mesh.axis_names)
+    return jax.typeof(x).sharding.spec.reduced if can_map else frozenset()
+
+
+def _without_reduced(x: jax.Array, wanted: Entries, mesh: AnyMesh, copies: Axes) -> jax.Array:
+    spec, entries = jax.typeof(x).sharding.spec, _as_it_lies(x, wanted, mesh)
+    if spec.unreduced:
+        x = reshard(x, entries, mesh, spec.reduced)
+
+    def untag(x: jax.Array) -> jax.Array:
+        x = tags.from_varying(
+            tags.to_varying(x, spec.reduced), spec.reduced.difference(copies), "invariant"
+        )
+        return x[None] if copies else x
+
+    after = P(copies, *entries) if copies else P(*entries)
+    return _retag(untag, x, P(*entries, reduced=spec.reduced), after, mesh)
+
+
+def as_unreduced(terms: jax.Array, entries: Entries, axes: Axes, mesh: AnyMesh) -> jax.Array:
+    """An unreduced array from its terms, which lie on a first axis that `axes` split."""
+
+    def tag(x: jax.Array) -> jax.Array:
+        return tags.from_varying(x[0], axes, "unreduced")
+
+    terms = reshard(terms, [axes, *entries], mesh)
+    return _retag(tag, terms, P(axes, *entries), P(*entries, unreduced=frozenset(axes)), mesh)
+
+
+def _as_it_lies(x: jax.Array, wanted: Entries, mesh: AnyMesh) -> Entries:
+    """Entries that move nothing: the array's own, with the automatic axes of `wanted`."""
+    entries = type_entries(x)
+    for idx, names in enumerate(wanted):
+        more = entries[idx] + tuple(name for name in names if name in mesh.auto_axes)
+        if x.shape[idx] % _specs.size_of(more, mesh) == 0:
+            entries[idx] = more
+    return entries
+
+
+def _retag(
+    fn: Callable[[jax.Array], jax.Array], x: jax.Array, before: P, after: P, mesh: AnyMesh
+) -> jax.Array:
+    names = _specs.axes_to_map(mesh)
+    mapped = jax.shard_map(fn, mesh=mesh, in_specs=before, out_specs=after, axis_names=names)
+    # An eager shard_map takes no tags.
+    return jax.jit(mapped, inline=True)(x)

@@ -1,0 +1,282 @@
+"""What `expert_fn` may take, do and return inside `moeway.moe`."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import moeway
+from support import harness, model
+from support.moe import NUM_EXPERTS, assert_close, dense, experts, operands
+
+long = functools.partial(pytest.param, marks=pytest.mark.long)
+ROUNDS = {"on_overflow": "repeat", "capacity": 3}
+EVERYTHING = {"chunks": 2, "spares": 1, "on_overflow": "repeat", "capacity": 2}
+#: The ways in which the experts come to run several times, or on other groups than their own.
+SCHEDULES = [long({}), long({"chunks": 2}), long({"spares": 2}), long(ROUNDS), EVERYTHING]
+
+
+def crowded(num_tokens):
+    """Operands with which the first rank overflows any capacity but the worst case."""
+    w, x, ids, weights = operands(num_tokens)
+    ids[:, :2] = 0, 1
+    return w, x, ids, weights
+
+
+def layer(expert_fn, *operands, **options):
+    options = {"axis_name": "ep", "mesh": harness.mesh(ep=2), **options}
+    return moeway.moe(expert_fn, *operands, **options)
+
+
+@pytest.mark.parametrize("options", [*SCHEDULES, long({"chunks": 3, "spares": 2})], ids=str)
+def test_the_routing_that_the_experts_get_describes_their_rows_and_parameters(options):
+    w, x, ids, weights = crowded(12)
+
+    def by_row(params, rows, routing):
+        own, number = (leaf[routing.expert] for leaf in params)
+        agrees = number == routing.group_experts[routing.expert]
+        sizes = (routing.expert[:, None] == jnp.arange(len(params[0]))).sum(0)
+        out = jnp.tanh(jnp.einsum("rh,rho->ro", rows, own)) * agrees[:, None]
+        return out * (sizes == routing.group_sizes).all()
+
+    run = functools.partial(layer, by_row, pass_routing=True, **options)
+    out = jax.jit(run)((w, np.arange(NUM_EXPERTS)), x, ids, weights)
+    assert_close(out, dense(w, x, ids, weights))
+
+
+@pytest.mark.parametrize("options", SCHEDULES, ids=str)
+def test_aux_is_the_sum_over_all_calls_of_the_experts_and_has_a_gradient(options):
+    w, x, ids, weights = crowded(8)
+    chosen = (ids[..., None] == np.arange(NUM_EXPERTS)).any(1)
+
+    def reporting(w, rows, routing):
+        out = experts(w, rows, routing.group_sizes)
+        counts = jnp.zeros(NUM_EXPERTS, int).at[routing.group_experts].add(routing.group_sizes)
+        # No loss reads the norms, whose slope at a padding row is not finite.
+        norms = jnp.sqrt((out**2).sum(1)).sum()
+        return out, {"counts": counts, "energy": (out**2).sum(), "norms": norms}
+
+    def loss(w, x):
+        out, aux = layer(reporting, w, x, ids, weights, has_aux=True, pass_routing=True, **options)
+        return (out**2).sum() + aux["energy"].sum(), aux
+
+    def dense_loss(w, x):
+        energy = (jnp.tanh(jnp.einsum("th,eho->teo", x, w)) ** 2 * chosen[..., None]).sum()
+        return (dense(w, x, ids, weights) ** 2).sum() + energy
+
+    (value, aux), gradients = jax.jit(jax.value_and_grad(loss, (0, 1), has_aux=True))(w, x)
+    assert (aux["counts"].shape, aux["norms"].shape) == ((2, NUM_EXPERTS), (2,))
+    assert aux["counts"].sum(0).tolist() == chosen.sum(0).tolist()
+    model.assert_close((value, gradients), jax.jit(jax.value_and_grad(dense_loss, (0, 1)))(w, x))
+
+
+def test_aux_has_an_entry_for_each_device_in_the_order_of_the_mesh_and_precedes_the_routing():
+    def placed(w, rows, group_sizes):
+        return rows, (jax.lax.axis_index(("ep", "dp")), 7)
+
+    options = {"mesh": harness.mesh(ep=2, dp=2), "token_spec": P(("dp", "ep")), "has_aux": True}
+    run = functools.partial(layer, placed, return_routing=True, return_stats=True, **options)
+    _, (places, sevens), routing, stats = jax.jit(run)(*operands(4))
+    assert (places.tolist(), sevens.tolist()) == ([0, 1, 2, 3], [7] * 4)
+    assert (type(routing), type(stats)) == (moeway.Routing, moeway.Stats)
+
+
+@pytest.mark.long
+def test_the_megablox_kernel_of_jax_runs_as_the_experts():
+    from jax.experimental.pallas.ops.tpu import megablox
+
+    w, x, ids, weights = operands(8, hidden=128, outputs=128)
+    w /= 16
+
+    def kernel(w, rows, group_sizes):
+        out = megablox.gmm(rows, w, group_sizes, interpret=True)
+        # It leaves the rows after the last group unwritten.
+        return jnp.tanh(jnp.where(jnp.arange(len(out))[:, None] < group_sizes.sum(), out, 0))
+
+    def with_gradients(fn):
+        return jax.jit(jax.value_and_grad(lambda w, x: (fn(w, x, ids, weights) ** 2).sum(), (0, 1)))
+
+    got = with_gradients(functools.partial(layer, kernel, capacity=128, check_vma=False))(w, x)
+    model.assert_close(got, with_gradients(dense)(w, x))
+
+
+@pytest.mark.parametrize("check_vma", [long(True), False])
+@pytest.mark.parametrize(
+    ("ending", "axis_type", "num_tokens"),
+    [
+        ("psum_scatter", AxisType.Explicit, 3),
+        long("psum_scatter", AxisType.Auto, 4),
+        long("unreduced", AxisType.Explicit, 3),
+        long("unreduced", AxisType.Explicit, 4),
+    ],
+    ids=str,
+)
+def test_out_spec_describes_experts_that_leave_their_result_split(
+    ending, axis_type, num_tokens, check_vma
+):
+    mesh, (w, x, ids, weights) = harness.mesh((axis_type,) * 2, ep=2, tp=2), operands(num_tokens)
+    down = np.float32(w[:, :4] / 2)
+    spec = P("ep", "tp") if ending == "psum_scatter" else P("ep", None, unreduced={"tp"})
+
+    def split(params, rows, sizes):
+        out = moeway.grouped_matmul(experts(params[0], rows, sizes), params[1], sizes)
+        if ending == "unreduced":
+            return out
+        return jax.lax.psum_scatter(out, "tp", scatter_dimension=1, tiled=True)
+
+    def loss(params, x, weights):
+        specs = {"param_specs": (P("ep", None, "tp"), P("ep", "tp")), "out_spec": spec}
+        out = layer(split, params, x, ids, weights, mesh=mesh, check_vma=check_vma, **specs)
+        if axis_type == AxisType.Explicit:
+            wanted = spec.update(partitions=(None if num_tokens % 2 else "ep", spec_of_values))
+            assert jax.typeof(out).sharding.spec == wanted
+            out = jax.sharding.reshard(out, P())
+        return (out**2).sum()
+
+    def dense_loss(params, x, weights):
+        hidden = jnp.tanh(jnp.einsum("th,tkho->tko", x, params[0][ids]))
+        out = jnp.einsum("tko,tkop,tk->tp", hidden, params[1][ids], weights * (ids >= 0))
+        return (out**2).sum()
+
+    spec_of_values = "tp" if ending == "psum_scatter" else None
+    want = jax.jit(jax.value_and_grad(dense_loss, (0, 1, 2)))((w, down), x, weights)
+    with jax.set_mesh(mesh):
+        got = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))((w, down), x, weights)
+    model.assert_close(jax.device_get(got), want)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Module:
+    """As in Equinox, every field is a leaf."""
+
+    w: jax.Array
+    activation: Callable
+    is_training: bool = False
+    width: int = 4
+    name: str = "experts"
+
+    def __call__(self, rows, group_sizes):
+        assert (self.is_training, self.name) == (False, "experts")
+        return self.activation(moeway.grouped_matmul(rows, self.w, group_sizes))[:, : self.width]
+
+
+@pytest.mark.parametrize(
+    ("options", "specs"),
+    [({}, None), long(EVERYTHING, Module(P("ep"), None, None, None, None))],
+    ids=["default", "with specs"],
+)
+def test_parameters_that_are_not_arrays_reach_the_experts_as_they_are(options, specs):
+    w, *tokens = crowded(8)
+
+    @jax.jit
+    def run(w):
+        return layer(Module.__call__, Module(w, jnp.tanh), *tokens, param_specs=specs, **options)
+
+    assert_close(run(w), dense(w, *tokens))
+
+
+NAMES = ["moeway_routing", "moeway_rows", "moeway_expert_rows", "moeway_expert_params"]
+
+
+def policy_of(kind, names):
+    if kind == "save":
+        return jax.checkpoint_policies.save_only_these_names(*names)
+    return jax.checkpoint_policies.save_and_offload_only_these_names(
+        names_which_can_be_saved=[],
+        names_which_can_be_offloaded=names,
+        offload_src="device",
+        offload_dst="pinned_host",
+    )
+
+
+def training_step(options, policy=None):
+    """The loss and the gradients of a layer, under a checkpoint if there is a policy."""
+    w, x, ids, weights = crowded(8)
+
+    def one(w, x, weights):
+        return layer(experts, w, x, ids, weights, **options)
+
+    fn = one if policy is None else jax.checkpoint(one, policy=policy)
+    step = jax.jit(jax.value_and_grad(lambda *args: (fn(*args) ** 2).sum(), (0, 1, 2)))
+    return step.trace(w, x, weights), (w, x, weights)
+
+
+def exchanges(traced):
+    """The calls of each verb in a program. A function counts as often as it is called."""
+    bodies = dict(re.findall(r"func.func \w+ @(\w+)(.*?)\n  }\n", traced.lower().as_text(), re.S))
+
+    def calls(body):
+        inner = [calls(bodies[name]) for name in re.findall(r"\bcall @(\w+)", body)]
+        return sum(inner, re.findall(r"custom_call @moeway_(\w+)", body))
+
+    found = calls(bodies["main"])
+    return {verb: found.count(verb) for verb in ("route", "dispatch", "combine")}
+
+
+@pytest.mark.parametrize("kind", ["save", long("offload")])
+@pytest.mark.parametrize("options", SCHEDULES, ids=str)
+def test_a_checkpoint_that_keeps_the_named_values_repeats_no_exchange(options, kind):
+    plain = exchanges(training_step(options)[0])
+    assert min(plain.values()) > 0
+    assert exchanges(training_step(options, policy_of(kind, NAMES))[0]) == plain
+
+
+@pytest.mark.parametrize(
+    ("left_out", "verb"), [("moeway_routing", "route"), ("moeway_rows", "dispatch")]
+)
+def test_a_checkpoint_repeats_the_verb_whose_name_it_does_not_keep(left_out, verb):
+    plain = exchanges(training_step({})[0])
+    policy = policy_of("save", [name for name in NAMES if name != left_out])
+    assert exchanges(training_step({}, policy)[0]) == {**plain, verb: plain[verb] + 1}
+
+
+@pytest.mark.long
+def test_a_checkpoint_that_keeps_the_experts_rows_does_not_multiply_them_again():
+    def products(names):
+        def loss(weights, w, x, ids):
+            return layer(experts, w, x, ids, weights).sum()
+
+        w, x, ids, weights = operands(4)
+        step = jax.value_and_grad(jax.checkpoint(loss, policy=policy_of("save", names)))
+        return str(jax.make_jaxpr(step)(weights, w, x, ids)).count("moeway_grouped_matmul")
+
+    assert (products(["moeway_expert_rows"]), products([])) == (1, 2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["save", "offload"])
+def test_a_checkpoint_by_names_changes_no_gradient(kind):
+    def run(policy):
+        traced, arguments = training_step(EVERYTHING, policy)
+        return traced.lower().compile()(*arguments)
+
+    model.assert_close(run(policy_of(kind, NAMES)), run(None))
+
+
+@pytest.mark.parametrize(
+    ("result", "options", "message"),
+    [
+        (lambda rows: (rows, 1), {}, "pass has_aux=True"),
+        (lambda rows: rows, {"has_aux": True}, r"must return \(rows, aux\)"),
+        (lambda rows: (rows, {"a": print}), {"has_aux": True}, r"aux\['a'\] must be an array"),
+        (lambda rows: None, {}, "the rows that expert_fn returns must be an array"),
+        (lambda rows: rows * jax.lax.axis_index("tp"), {}, r"differ along \('tp',\).*psum"),
+        (lambda rows: rows, {"out_spec": P(unreduced={"tp"})}, "not the terms of a sum"),
+        (lambda rows: rows, {"out_spec": P("tp")}, "must split the tokens as token_spec does"),
+        (lambda rows: rows, {"out_spec": "ep"}, "out_spec must be a PartitionSpec"),
+        (lambda rows: rows, {"param_specs": (P(), P())}, "the structure of expert_params"),
+    ],
+)
+def test_experts_that_do_not_fit_the_options_are_named(result, options, message):
+    mesh = harness.mesh((AxisType.Explicit,) * 2, ep=2, tp=2)
+    run = functools.partial(layer, lambda _, rows, sizes: result(rows), mesh=mesh, **options)
+    with pytest.raises((TypeError, ValueError), match=message):
+        jax.eval_shape(run, *operands(4))
