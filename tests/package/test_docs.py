@@ -44,15 +44,21 @@ def test_the_example_of_a_routing_runs():
     run(programs((ROOT / "docs/api.md").read_text())[1])
 
 
+def test_the_guide_starts_with_a_layer_that_runs():
+    run("\n".join(programs(FIRST_SECTION)))
+
+
+@pytest.mark.long
 def test_the_guide_runs_from_top_to_bottom():
     run("\n".join(programs(GUIDE)))
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("section", LATER_SECTIONS, ids=lambda text: text.partition("\n")[0])
-def test_a_section_of_the_guide_needs_only_the_first(section):
-    assert "assert" in "".join(programs(section))
-    run("\n".join(programs(FIRST_SECTION + section)))
+def test_each_section_of_the_guide_needs_only_the_first():
+    sections = ["\n".join(programs(section)) for section in LATER_SECTIONS]
+    assert all("assert" in section for section in sections)
+    apart = [f"exec({section!r}, dict(globals()))" for section in sections]
+    run("\n".join([*programs(FIRST_SECTION), *apart]))
 
 
 def test_the_layer_in_the_readme_loses_no_token_in_a_buffer_for_the_even_load():
