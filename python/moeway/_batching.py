@@ -38,7 +38,7 @@ def batch(
         results = bind(*operands)
         return results, [None] * len(results)
     first_payload = 2 + config.weighted
-    if moves_rows and batched[0] >= first_payload and not config.wire:
+    if moves_rows and batched[0] >= first_payload and not (config.wire or config.grad_wire):
         if not axis_data.spmd_name and not axis_data.explicit_mesh_axis:
             results = bind_wider(*_batch_first(operands, dims))
             return results, [None if dim is None else 1 for dim in dims[first_payload:]]

@@ -16,7 +16,7 @@ OnOverflow = Literal["error", "drop", "trim"]
 OnError = Literal["raise", "flag"]
 Backend = Literal["auto", "native", "xla"]
 Rounding = Literal["once", "twice"]
-Wire = Literal["fp8", "fp4"]
+Wire = Literal["fp8", "fp4", "mxfp8", "mxfp4"]
 
 #: The dtypes that rows can be scaled and summed in.
 FLOATS = tuple(map(np.dtype, (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)))
@@ -48,6 +48,8 @@ class Config:
     with_products: bool = False
     #: Whether the tokens of the call are the parameters of experts that are lent.
     carries_experts: bool = False
+    #: The `wire` of the exchanges that carry this one's cotangent. No back end reads it.
+    grad_wire: Wire | None = None
     #: Whether the capacity is a default that is larger than a balanced load. Only a warning asks.
     is_worst_case: bool = dataclasses.field(default=False, compare=False)
 

@@ -63,7 +63,7 @@ def _without_verbs(meanwhile: Callable[[], Any]) -> Any:
 
 
 def _is_verb(eqn: JaxprEqn) -> bool:
-    return isinstance(eqn.params.get("config"), Config)
+    return isinstance(eqn.params.get("config"), Config) and eqn.primitive is not _primitives.carry_p
 
 
 def _holds_a_verb(eqn: JaxprEqn) -> bool:

@@ -13,10 +13,14 @@ compilation and the persistent cache treat them like any other operation.
 tokens and rows where another exchange has brought them together, and only the products travel.
 For a combine that exchange is the dispatch of its cotangent, so two *pairs* keep the two gradients
 in one equation. A pair stands for two of the three primitives, and takes its rules from them.
+
+Derivatives pass straight through a `wire`. Tangents travel as they are, and a transpose sends its
+cotangent in the `grad_wire`.
 """
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -74,6 +78,11 @@ def _bind_exact(primitive: Primitive, config: Config, source: Any, slots: Any, *
     return primitive.bind(source, slots, *arrays, config=_exact(config, primitive, len(arrays)))[0]
 
 
+def _for_cotangent(config: Config, primitive: Primitive, num_arrays: int = 2) -> Config:
+    """The same, where the array that travels is a cotangent."""
+    return dataclasses.replace(_exact(config, primitive, num_arrays), wire=config.grad_wire)
+
+
 def _zero(result: Any) -> Any:
     return ad.Zero(jax.typeof(result).to_tangent_aval())
 
@@ -97,15 +106,17 @@ def _no_jvp(
 def _jvp(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, config: Config
 ) -> tuple[list[Any], list[Any]]:
-    # Rows that were quantised on their way would give an inexact gradient.
-    if primitive is dispatch_p and config.weighted and _moves(tangents[2]) and not config.wire:
+    # Rows that were quantised on their way give an inexact gradient, which only a grad_wire allows.
+    can_serve = config.grad_wire or not config.wire
+    if primitive is dispatch_p and config.weighted and _moves(tangents[2]) and can_serve:
         return _jvp_beside_the_rows(*primals, *tangents[2:], config=config)
     results, out = _no_jvp(primitive, primals, tangents, config=config)
     if config.weighted or primitive is dot_p:
         return results, [_sum(_tangent_terms(primitive, primals, tangents[2:], config), out[0])]
     if moving := {idx: t for idx, t in enumerate(tangents[2:]) if _moves(t)}:
         exact = dataclasses.replace(config, wire=None)
-        moved = primitive.bind(*primals[:2], *moving.values(), config=exact)
+        mover = dispatch_p if primitive is carry_p else primitive
+        moved = mover.bind(*primals[:2], *moving.values(), config=exact)
         for idx, tangent in zip(moving, moved, strict=True):
             out[idx] = tangent
     return results, out
@@ -131,16 +142,21 @@ def _jvp_beside_the_rows(
 ) -> tuple[list[Any], list[Any]]:
     """A weighted dispatch that scales its rows after they have come, and so keeps the tokens
     where the cotangent of the rows will be."""
-    dispatch = functools.partial(_bind_exact, dispatch_p, config, source, slots)
-    tokens, ones = dispatch(x), _ones(weights)
+    (tokens,) = dispatch_p.bind(
+        source, slots, x, config=dataclasses.replace(config, weighted=False)
+    )
 
-    rows = _scale(dispatch(weights, ones), tokens)
+    def by_row(weights: Any) -> Any:
+        exact = dataclasses.replace(config, grad_wire=None)
+        return _bind_exact(dispatch_p, exact, source, slots, weights, _ones(weights))
+
+    rows = _scale(by_row(weights), tokens)
     # As in the kernels, there is one NaN. The barrier keeps XLA from leaving the rounding out.
     rows = jax.lax.select(jnp.isnan(rows), jnp.full_like(rows, jnp.nan), rows)
     rows = jax.lax.optimization_barrier(rows)
     # The backward pass then keeps the tokens in their own dtype, and not in that of the weights.
-    terms = [jax.checkpoint(_scale, prevent_cse=False)(dispatch(d_weights, ones), tokens)]
-    terms += [dispatch(weights, d_x)] if _moves(d_x) else []
+    terms = [jax.checkpoint(_scale, prevent_cse=False)(by_row(d_weights), tokens)]
+    terms += [_bind_exact(dispatch_p, config, source, slots, weights, d_x)] if _moves(d_x) else []
     return [rows], [_sum(terms, None)]
 
 
@@ -149,9 +165,10 @@ def _scale(factors: Any, rows: Any) -> Any:
     return (factors * rows.astype(factors.dtype)).astype(rows.dtype)
 
 
-def _ones(weights: Any) -> Any:
+def _ones(per_slot: Any, dtype: Any = None) -> Any:
     """Tokens of width 1, with which the three move one number between each slot and its row."""
-    return unify([jnp.ones((len(weights), 1), weights.dtype)], varying_axes(weights))[0]
+    ones = jnp.ones((len(per_slot), 1), per_slot.dtype if dtype is None else dtype)
+    return unify([ones], varying_axes(per_slot))[0]
 
 
 def _transpose(
@@ -163,7 +180,15 @@ def _transpose(
     config: Config,
 ) -> list[Any]:
     def bind(transposed: Primitive, *arrays: Any) -> Any:
-        return _bind_exact(transposed, config, source, slots, *arrays)
+        if primitive is dot_p or not config.grad_wire:
+            return _bind_exact(transposed, config, source, slots, *arrays)
+        if transposed is dot_p and primitive is combine_p:
+            # Only the pair multiplies rows with a cotangent that has travelled quantised.
+            ones = jnp.broadcast_to(_ones(slots, accumulator(arrays[0].dtype)), slots.shape[:2])
+            own = _for_cotangent(config, combine_p)
+            return combine_gradients_p.bind(source, slots, ones, *arrays, config=own)[1]
+        own = (_exact if transposed is dot_p else _for_cotangent)(config, transposed, len(arrays))
+        return transposed.bind(source, slots, *arrays, config=own)[0]
 
     def wanted(operand: Any, cotangent: Any) -> bool:
         return ad.is_undefined_primal(operand) and not isinstance(cotangent, ad.Zero)
@@ -190,6 +215,12 @@ def _in_summable_dtype(linear: Callable[[Any], Any], x: Any) -> Any:
         return linear(x)
     if jnp.iscomplexobj(x):
         return jax.lax.complex(linear(x.real), linear(x.imag))
+    warnings.warn(
+        f"the gradient of a {x.dtype} array that moeway sends is rounded to {x.dtype}, in which "
+        "small numbers are zero. Dispatch the wide array with wire= and dequantize=False, or send "
+        "what moeway.quantize makes of it, and the gradient keeps the wide dtype",
+        stacklevel=1,
+    )
     return linear(x.astype(jnp.float32)).astype(x.dtype)
 
 
@@ -211,7 +242,9 @@ def _pair_transpose(
     if pair is combine_tangent_p and all(is_linear[4:]) and _moves(cotangents[0]):
         source, slots, weights, rows = operands[:4]
         arrays = source, slots, weights, cotangents[0], rows
-        to_rows, to_weights = combine_gradients_p.bind(*arrays, config=config)
+        to_rows, to_weights = combine_gradients_p.bind(
+            *arrays, config=_for_cotangent(config, combine_p)
+        )
         return [None, None, None, None, to_weights, to_rows]
     terms: list[list[Any]] = [[] for _ in operands]
     for primitive, takes, gives in _PARTS[pair]:
@@ -249,7 +282,8 @@ def _drop_unused_gradient(is_used: list[bool], *rest: Any) -> tuple[list[bool], 
     """Leaves the one part of `combine_gradients_p` whose result is used, if there is only one."""
     # What JAX passes between the two differs between releases.
     eqn = rest[-1]
-    if all(is_used) or not any(is_used):
+    config = eqn.params["config"]
+    if all(is_used) or not any(is_used) or (config.wire and is_used[1]):
         return [any(is_used)] * len(eqn.invars), eqn if any(is_used) else None
     primitive, takes, gives = _PARTS[eqn.primitive][is_used.index(True)]
     kept = 0, 1, *takes
@@ -257,7 +291,7 @@ def _drop_unused_gradient(is_used: list[bool], *rest: Any) -> tuple[list[bool], 
         primitive=primitive,
         invars=[eqn.invars[idx] for idx in kept],
         outvars=[eqn.outvars[gives]],
-        params={"config": _exact(eqn.params["config"], primitive)},
+        params={"config": dataclasses.replace(_exact(config, primitive), wire=config.wire)},
     )
     return [idx in kept for idx in range(len(eqn.invars))], part
 
@@ -266,7 +300,7 @@ def _new(name: str, types: Callable[..., list[Any]]) -> Primitive:
     primitive = Primitive(f"moeway_{name}")
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
-    moves_rows = name in ("dispatch", "combine")
+    moves_rows = name in ("dispatch", "combine", "carry")
     rule = functools.partial(_batching.batch, primitive, moves_rows)
     batching.fancy_primitive_batchers[primitive] = rule
     return primitive
@@ -304,6 +338,17 @@ dispatch_p = _define("dispatch", _dispatch_types)
 combine_p = _define("combine", _combine_types)
 #: `(source, slots, x, rows) -> weights`
 dot_p = _define("dot", _dot_types)
+
+
+def _no_rows(source: Any, slots: Any, carrier: Any, *, config: Config) -> list[Any]:
+    return [jnp.zeros_like(carrier, shape=(config.capacity, *carrier.shape[1:]))]
+
+
+#: `(source, slots, carrier) -> carrier`, for a `Quantized`. It gives zeros and sends nothing, but
+#: its derivative is that of a dispatch.
+carry_p = _new("carry", _dispatch_types)
+ad.primitive_jvps[carry_p] = functools.partial(_jvp, carry_p)
+mlir.register_lowering(carry_p, mlir.lower_fun(_no_rows, multiple_results=True))
 
 #: The arrays of the trilinear form that each primitive takes, and the one that it gives.
 _ROLES = {

@@ -19,6 +19,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.typing import DTypeLike
 
 from moeway import _checks, _formats
+from moeway._backends.cpu import quantize as kernels
 from moeway._formats import FORMATS, Format
 from moeway._jax.straight import with_gradient_of
 
@@ -176,7 +177,7 @@ def _warn_of_no_gradient(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     return primals[0], tangents[0]
 
 
-_encode = jax.jit(_formats.encode, static_argnums=(1, 2), inline=True)
+_encode = jax.jit(kernels.encode, static_argnums=(1, 2), inline=True)
 
 
 def _from_the_end(axis: Any, shape: tuple[int, ...]) -> int:

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
 
-from moeway import _capacity, _checks, _overlap, _primitives
-from moeway._config import Config, Wire, accumulator
+from moeway import _capacity, _checks, _overlap, _payloads, _primitives
+from moeway._config import Config, Wire
 from moeway._jax.compat import unify, varying_axes
+from moeway._quantized import is_quantized
 from moeway._routing import Routing
 
 Tree = TypeVar("Tree")
@@ -24,6 +24,8 @@ def dispatch(
     weights: jax.Array | None = None,
     *,
     wire: Wire | None = None,
+    grad_wire: Wire | None = None,
+    dequantize: Literal[True] = True,
     meanwhile: None = None,
 ) -> Tree: ...
 @overload
@@ -33,28 +35,48 @@ def dispatch(
     weights: jax.Array | None = None,
     *,
     wire: Wire | None = None,
+    grad_wire: Wire | None = None,
+    dequantize: Literal[True] = True,
     meanwhile: Callable[[], Other],
 ) -> tuple[Tree, Other]: ...
+@overload
 def dispatch(
     x: Any,
     routing: Routing,
     weights: jax.Array | None = None,
     *,
     wire: Wire | None = None,
+    grad_wire: Wire | None = None,
+    dequantize: bool,
+    meanwhile: Callable[[], Any] | None = None,
+) -> Any: ...
+def dispatch(
+    x: Any,
+    routing: Routing,
+    weights: jax.Array | None = None,
+    *,
+    wire: Wire | None = None,
+    grad_wire: Wire | None = None,
+    dequantize: bool = True,
     meanwhile: Callable[[], Any] | None = None,
 ) -> Any:
     """Sends each token to the rows that `routing` gives it.
 
-        rows, scales = moeway.dispatch((x_fp8, x_scales), routing)
+        rows = moeway.dispatch(x, routing)
+        rows_fp8 = moeway.dispatch(x, routing, wire="fp8", dequantize=False)
         rows, shared = moeway.dispatch(x, routing, meanwhile=lambda: shared_expert(x))
 
     Args:
-        x: `[tokens, ...]` of any dtype, or a pytree of such arrays.
+        x: `[tokens, ...]` of any dtype, a `Quantized`, or a pytree of those. The gradient of a
+            plain fp8 array is in fp8, and mostly zero; to train, pass `dequantize=False` instead.
         routing: From `route`.
         weights: `[tokens, top_k]`. Each row is scaled by the sum of its slots' weights, for
             models that gate before the expert. `x` must then be of a dtype that `combine` takes.
-        wire: Quantises the float16, bfloat16, float32 and float64 arrays while they travel.
-            Gradients pass straight through, unquantised.
+        wire: `"fp8"`, `"fp4"`, `"mxfp8"` or `"mxfp4"`: the format in which the float16, bfloat16,
+            float32 and float64 arrays travel. Gradients pass straight through.
+        grad_wire: The format in which their gradient travels back. By default it keeps its dtype.
+        dequantize: `False` leaves each of those arrays as it travelled, in a `Quantized` that
+            `grouped_matmul` takes. It needs `wire`.
         meanwhile: Any JAX code that calls no verb. It runs while the rows travel, and so does its
             backward pass.
 
@@ -62,18 +84,28 @@ def dispatch(
         `[capacity, ...]` for each array: the tokens' own bits, and zero bytes in padding rows.
         With `meanwhile`, the pair of that and `meanwhile()`.
     """
-    config = _config_of_call(routing, weights, wire)
+    config = _config_of_call(routing, weights, wire, grad_wire)
     sizes = len(routing._slots), "the number of tokens", config.capacity
-    leaves, tree = _arrays("x", x, *sizes, weighted=config.weighted)
-    _capacity.warn_if_large(config, sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in leaves))
+    leaves, tree = _payloads.flatten("x", x, *sizes, weighted=config.weighted)
+    if not isinstance(dequantize, bool):
+        raise TypeError(f"dequantize must be True or False, not {dequantize!r}")
+    if not dequantize and wire:
+        leaves = _payloads.quantised(config, leaves)
+        config = dataclasses.replace(config, wire=None)
+    elif not dequantize and not any(map(is_quantized, leaves)):
+        raise ValueError(
+            'dequantize=False keeps rows in their wire format; pass one, as wire="fp8"'
+        )
+    arrays = map(_payloads.stored, leaves)
+    _capacity.warn_if_large(config, sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in arrays))
     if weights is not None:
         weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
     tables = _verified(routing, routing.source, routing._slots)
 
     def exchange() -> Any:
         if weights is None:
-            return jax.tree.unflatten(tree, _copy(config, tables, leaves))
-        rows = [_bind(_primitives.dispatch_p, config, tables, weights, [x])[0] for x in leaves]
+            return jax.tree.unflatten(tree, _payloads.copy(config, tables, leaves))
+        rows = [_payloads.scale(config, tables, weights, leaf) for leaf in leaves]
         return jax.tree.unflatten(tree, rows)
 
     return _overlap.beside(exchange, meanwhile)
@@ -86,6 +118,7 @@ def combine(
     weights: jax.Array | None = None,
     *,
     wire: Wire | None = None,
+    grad_wire: Wire | None = None,
     meanwhile: None = None,
 ) -> jax.Array: ...
 @overload
@@ -95,6 +128,7 @@ def combine(
     weights: jax.Array | None = None,
     *,
     wire: Wire | None = None,
+    grad_wire: Wire | None = None,
     meanwhile: Callable[[], Other],
 ) -> tuple[jax.Array, Other]: ...
 def combine(
@@ -103,6 +137,7 @@ def combine(
     weights: jax.Array | None = None,
     *,
     wire: Wire | None = None,
+    grad_wire: Wire | None = None,
     meanwhile: Callable[[], Any] | None = None,
 ) -> Any:
     """Brings each token's rows back to its rank, and sums them.
@@ -118,14 +153,19 @@ def combine(
         routing: From `route`.
         weights: `[tokens, top_k]`, which multiplies each kept slot's row. `None` adds each of a
             token's rows once, even one that several slots share; the rank layout takes no other.
-        wire: Quantises the rows while they travel. Gradients pass straight through, unquantised.
+        wire: The format in which the rows travel, as for `dispatch`.
+        grad_wire: The format in which the result's gradient travels to the experts.
         meanwhile: As for `dispatch`.
 
     Returns:
         `[tokens, ...]` in the dtype of `rows`. A token with no kept slot gets zeros.
         With `meanwhile`, the pair of that and `meanwhile()`.
     """
-    config = _config_of_call(routing, weights, wire)
+    config = _config_of_call(routing, weights, wire, grad_wire)
+    if is_quantized(rows):
+        raise TypeError(
+            "combine sums plain rows; pass rows.dequantize(), and wire= for their format"
+        )
     rows = _checks.array("rows", rows)
     _checks.summable("rows", rows)
     _checks.rows("rows", rows, config.capacity, "the capacity", len(routing._slots))
@@ -138,7 +178,7 @@ def combine(
         weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
     tables = _verified(routing, routing.source, routing._slots)
     return _overlap.beside(
-        lambda: _bind(_primitives.combine_p, config, tables, weights, [rows])[0], meanwhile
+        lambda: _payloads.bind(_primitives.combine_p, config, tables, weights, [rows])[0], meanwhile
     )
 
 
@@ -161,7 +201,7 @@ def fetch_experts(
     the rank that owns it, in the order of the ranks. Without spares it changes nothing.
 
     Args:
-        params: `[local_experts, ...]` of any dtype, or a pytree of such arrays.
+        params: `[local_experts, ...]` of any dtype, a `Quantized`, or a pytree of those.
         routing: From `route`, in the expert layout and without a placement.
         meanwhile: As for `dispatch`.
 
@@ -175,7 +215,7 @@ def fetch_experts(
     if config.num_placed:
         raise ValueError("with a placement, each rank holds its parameters already; fetch none")
     sizes = config.num_owned, "the number of local experts", config.num_local_buckets
-    leaves, tree = _arrays("params", params, *sizes)
+    leaves, tree = _payloads.flatten("params", params, *sizes)
     if routing._loans is None or routing.group_experts is None:
         return _overlap.beside(lambda: jax.tree.unflatten(tree, leaves), meanwhile)
 
@@ -189,31 +229,16 @@ def fetch_experts(
     )
     tables = _verified(routing, routing.group_experts, routing._loans)
     # One call gives its results one type, so arrays that vary over other axes travel apart.
-    kinds = [varying_axes(leaf) | varying_axes(routing._loans) for leaf in leaves]
+    kinds = [varying_axes(_payloads.stored(x)) | varying_axes(routing._loans) for x in leaves]
 
     def exchange() -> Any:
         fetched = {}
         for kind in dict.fromkeys(kinds):
             alike = [x for x, own in zip(leaves, kinds, strict=True) if own == kind]
-            fetched[kind] = iter(_copy(config, tables, alike))
+            fetched[kind] = iter(_payloads.copy(config, tables, alike))
         return jax.tree.unflatten(tree, [next(fetched[kind]) for kind in kinds])
 
     return _overlap.beside(exchange, meanwhile)
-
-
-def _arrays(
-    name: str, value: Any, num_rows: int, meaning: str, num_rows_after: int, weighted: bool = False
-) -> tuple[list[jax.Array], Any]:
-    """The leaves of a pytree that is to be sent, and its structure."""
-    paths, tree = jax.tree.flatten_with_path(value)
-    leaves = []
-    for path, leaf in paths:
-        label = f"{name}{jax.tree_util.keystr(path)}"
-        leaves.append(leaf := _checks.array(label, leaf))
-        _checks.rows(label, leaf, num_rows, meaning, num_rows_after)
-        if weighted:
-            _checks.summable(f"with weights, {label}", leaf)
-    return leaves, tree
 
 
 def _verified(routing: Routing, source: jax.Array, slots: jax.Array) -> list[jax.Array]:
@@ -224,34 +249,11 @@ def _verified(routing: Routing, source: jax.Array, slots: jax.Array) -> list[jax
     return _primitives.verify_p.bind(*operands, config=routing._config)
 
 
-def _copy(config: Config, tables: list[jax.Array], leaves: list[jax.Array]) -> list[jax.Array]:
-    """A dispatch without weights, which takes any dtype."""
-    data = [jax.random.key_data(leaf) if _is_key(leaf) else leaf for leaf in leaves]
-    rows = _bind(_primitives.dispatch_p, config, tables, None, data) if data else []
-    return [
-        jax.random.wrap_key_data(got, impl=jax.random.key_impl(leaf)) if _is_key(leaf) else got
-        for leaf, got in zip(leaves, rows, strict=True)
-    ]
-
-
-def _config_of_call(routing: Routing, weights: jax.Array | None, wire: Wire | None) -> Config:
-    if wire is not None:
-        _checks.option("wire", wire, Wire)
-    return dataclasses.replace(_checks.routing(routing), weighted=weights is not None, wire=wire)
-
-
-def _bind(
-    primitive: Any,
-    config: Config,
-    tables: list[jax.Array],
-    weights: jax.Array | None,
-    payloads: list[jax.Array],
-) -> list[jax.Array]:
-    if weights is not None:
-        payloads = [weights.astype(accumulator(payloads[0].dtype)), *payloads]
-    operands = unify([*tables, *payloads], config.axis_names)
-    return primitive.bind(*operands, config=config)
-
-
-def _is_key(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def _config_of_call(
+    routing: Routing, weights: jax.Array | None, wire: Wire | None, grad_wire: Wire | None
+) -> Config:
+    for name, value in (("wire", wire), ("grad_wire", grad_wire)):
+        if value is not None:
+            _checks.option(name, value, Wire)
+    config = _checks.routing(routing)
+    return dataclasses.replace(config, weighted=weights is not None, wire=wire, grad_wire=grad_wire)

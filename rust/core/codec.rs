@@ -1,7 +1,7 @@
 //! The small floating-point formats that rows are quantised to while they travel.
 //!
-//! A row is cut into blocks, and each block has one float32 scale. A block that holds an infinity
-//! or a NaN gets a NaN scale, so all of it arrives as NaN. Zeros arrive as zeros of the same sign.
+//! A row is cut into blocks, and each block has one scale. A block that holds an infinity or a
+//! NaN gets a NaN scale, so all of it arrives as NaN. Zeros arrive as zeros of the same sign.
 //! Nothing here branches on a value, so the loops vectorise where they are inlined.
 
 /// How rows are encoded while they travel.
@@ -16,34 +16,99 @@ pub enum Codec {
 /// A quantised format for rows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wire {
-    /// [`E4M3`], with a scale per 128 values.
+    /// [`E4M3`], with a float32 scale per 128 values.
     Fp8 = 1,
-    /// [`E2M1`], with a scale per 32 values.
+    /// [`E2M1`], with a float32 scale per 32 values.
     Fp4 = 2,
+    /// OCP's MXFP8: [`E4M3`], with an E8M0 scale per 32 values.
+    Mxfp8 = 3,
+    /// OCP's MXFP4: [`E2M1`], with an E8M0 scale per 32 values.
+    Mxfp4 = 4,
 }
 
 impl Wire {
+    /// Every format, and none, by its code.
+    pub const BY_CODE: [Option<Self>; 5] = [
+        None,
+        Some(Self::Fp8),
+        Some(Self::Fp4),
+        Some(Self::Mxfp8),
+        Some(Self::Mxfp4),
+    ];
+
     /// The format of one value.
     pub const fn format(self) -> Minifloat {
         match self {
-            Self::Fp8 => E4M3,
-            Self::Fp4 => E2M1,
+            Self::Fp8 | Self::Mxfp8 => E4M3,
+            Self::Fp4 | Self::Mxfp4 => E2M1,
         }
+    }
+
+    /// Whether a scale is a power of two, stored as its float32 exponent field.
+    pub const fn is_microscaled(self) -> bool {
+        matches!(self, Self::Mxfp8 | Self::Mxfp4)
     }
 
     /// The values that share a scale. A row's last block may be shorter.
     pub const fn block_len(self) -> usize {
         match self {
             Self::Fp8 => 128,
-            Self::Fp4 => 32,
+            _ => 32,
         }
     }
 
-    /// The bytes of `len` encoded values. Each block is its little-endian scale, then its codes;
-    /// two 4-bit codes share a byte, low half first.
-    pub const fn encoded_bytes(self, len: usize) -> usize {
-        4 * len.div_ceil(self.block_len()) + (len * self.format().bits as usize).div_ceil(8)
+    /// The bytes of one scale.
+    pub const fn scale_bytes(self) -> usize {
+        if self.is_microscaled() { 1 } else { 4 }
     }
+
+    /// The bytes of the codes of `len` values. Two 4-bit codes share a byte, low half first.
+    pub const fn code_bytes(self, len: usize) -> usize {
+        (len * self.format().bits as usize).div_ceil(8)
+    }
+
+    /// The bytes of `len` encoded values: all their codes, and then the scales of their blocks.
+    pub const fn encoded_bytes(self, len: usize) -> usize {
+        self.code_bytes(len) + self.scale_bytes() * len.div_ceil(self.block_len())
+    }
+
+    /// The scale of a block with this largest magnitude.
+    ///
+    /// In an MX format it is the magnitude's power of two over the format's largest power of two,
+    /// as section 6.3 of the specification has it. So the largest values of a block may saturate.
+    #[inline(always)]
+    pub fn scale(self, largest: f32) -> f32 {
+        let exponent = |value: f32| value.to_bits() >> 23;
+        let top = exponent(self.format().max) - exponent(1.0);
+        match self.is_microscaled() && largest.is_finite() {
+            true => e8m0(exponent(largest).saturating_sub(top) as u8),
+            false => self.format().scale(&[largest]),
+        }
+    }
+
+    /// Stores a scale in [`Self::scale_bytes`] bytes.
+    #[inline(always)]
+    pub fn write_scale(self, scale: f32, out: &mut [u8]) {
+        match self.is_microscaled() {
+            true => out[0] = (scale.to_bits() >> 23) as u8,
+            false => out[..4].copy_from_slice(&scale.to_le_bytes()),
+        }
+    }
+
+    /// The scale that [`Self::write_scale`] stored.
+    #[inline(always)]
+    pub fn read_scale(self, bytes: &[u8]) -> f32 {
+        match self.is_microscaled() {
+            true => e8m0(bytes[0]),
+            false => f32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+        }
+    }
+}
+
+/// The value of a `float8_e8m0fnu`: two to the power of `code - 127`, or NaN for 255.
+#[inline(always)]
+pub fn e8m0(code: u8) -> f32 {
+    f32::from_bits(u32::from(code) << 23 | u32::from(code == 0 || code == u8::MAX) << 22)
 }
 
 /// The blocks of a row in a [`Quant`]. With few elements, the last ones are empty.
@@ -115,13 +180,36 @@ impl Minifloat {
     /// The code nearest to `value`, ties to even. Anything past the range, NaN too, saturates.
     #[inline(always)]
     pub fn encode(self, value: f32) -> u8 {
-        let magnitude = value.abs().to_bits().min(self.max.to_bits());
-        let exponent = (magnitude >> 23).max(self.min_exponent);
-        // Adding this power of two rounds off all but the bits that the format keeps.
-        let shifter = (exponent + 23 - self.mantissa_bits) << 23;
-        let steps = (f32::from_bits(magnitude) + f32::from_bits(shifter)).to_bits() - shifter;
-        let code = ((exponent - self.min_exponent) << self.mantissa_bits) + steps;
-        (code | (value.to_bits() >> 31) << (self.bits - 1)) as u8
+        let magnitude = f32::from_bits(value.abs().to_bits().min(self.max.to_bits()));
+        (self.encode_magnitude(magnitude) | (value.to_bits() >> 31) << (self.bits - 1)) as u8
+    }
+
+    /// The code nearest to a magnitude that rounds to at most [`Self::max`].
+    #[inline(always)]
+    pub fn encode_magnitude(self, magnitude: f32) -> u32 {
+        // The shifter's last bits hold the code of the power of two, and the sum adds the steps.
+        let binade = self.binade(magnitude) - (self.min_exponent << 23);
+        let shifter = self.shifter(magnitude) + (binade >> (23 - self.mantissa_bits));
+        (magnitude + f32::from_bits(shifter)).to_bits() & 0xff
+    }
+
+    /// The value of that code.
+    #[inline(always)]
+    pub fn round_magnitude(self, magnitude: f32) -> f32 {
+        let shifter = f32::from_bits(self.shifter(magnitude));
+        (magnitude + shifter) - shifter
+    }
+
+    /// The bits of the power of two whose addition rounds off all that the format does not keep.
+    #[inline(always)]
+    fn shifter(self, magnitude: f32) -> u32 {
+        self.binade(magnitude) + ((23 - self.mantissa_bits) << 23)
+    }
+
+    /// The bits of a magnitude's power of two, or of the smallest normal number.
+    #[inline(always)]
+    fn binade(self, magnitude: f32) -> u32 {
+        (magnitude.to_bits() & 0x7f80_0000).max(self.min_exponent << 23)
     }
 
     /// The value of a code.

@@ -154,7 +154,7 @@ impl Config {
         let flag = |field, value| choice(field, value, &[false, true]);
         let overflows = [Overflow::Error, Overflow::Drop, Overflow::Trim];
         let overflows = &overflows[..if values[0] == 1 { 2 } else { 3 }];
-        let wires = [None, Some(Wire::Fp8), Some(Wire::Fp4)];
+        let wires = &Wire::BY_CODE[..if values[0] < 3 { 3 } else { 5 }];
         let config = Self {
             num_ranks: count("num_ranks", values[1])?,
             num_groups: count("num_groups", values[2])?,
@@ -164,7 +164,7 @@ impl Config {
             layout: choice("layout", values[6], &[Layout::Expert, Layout::Rank])?,
             on_overflow: choice("on_overflow", values[7], overflows)?,
             weighted: flag("weighted", values[8])?,
-            wire: choice("wire", values[9], &wires)?,
+            wire: choice("wire", values[9], wires)?,
             planning: Planning {
                 num_spares: count("num_spares", values[10])?,
                 num_placed: count("num_placed", values[11])?,
@@ -206,11 +206,10 @@ impl Config {
             0..=max_buckets * usize::from(can_lend),
         )?;
         within("num_rounds", num_rounds, 1..=MAX_ROWS)?;
-        let can_multiply = self.weighted && self.wire.is_none();
         within(
             "with_products",
             self.with_products.into(),
-            0..=can_multiply.into(),
+            0..=self.weighted.into(),
         )?;
         if num_spares + num_placed == 0 {
             multiple("num_experts", self.num_experts, self.num_ranks)?;

@@ -126,7 +126,8 @@ fn describe(word_idx: u64, value: u64) -> String {
             ["no weights", "weights", "?", "weights, their gradient"][value as usize & 3],
             ["once", "twice"][value as usize >> 2 & 1]
         ),
-        11 => format!("wire={}", pick(&["None", "\"fp8\"", "\"fp4\""])),
+        11 if value == 0 => "wire=None".into(),
+        11 => format!("wire={:?}", pick(&["", "fp8", "fp4", "mxfp8", "mxfp4"])),
         12 => format!("rows of {value} bytes"),
         13 => format!("dtypes, shapes and options that hash to {value:08x}"),
         14 if value & 1 == 0 => format!("spares={}", value >> 1),

@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use super::exchange::matcher::{self, Failure, Matcher, Site};
 use super::exchange::{Exchange, Part};
 use super::kernels::grouped::grouped_matmul;
+use super::kernels::wire;
 use super::lobby::{Arrival, Lobby, Party};
 use super::settle;
 use crate::core::config::{Config, Place};
@@ -42,7 +43,8 @@ pub fn targets() -> Vec<Target> {
     let check = target!("moeway_check", Memory::Host, Verb::Route.name(), check);
     let product = target!("moeway_grouped_matmul", Memory::Host, PRODUCT, multiply);
     let after = target!("moeway_after", Memory::Host, "moeway.meanwhile", after);
-    [&verbs[..], &[check, product, after]].concat()
+    let quantize = target!("moeway_quantize", Memory::Host, "moeway.dispatch", quantize);
+    [&verbs[..], &[check, product, after, quantize]].concat()
 }
 
 fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
@@ -52,6 +54,12 @@ fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
 fn multiply(mut call: Call<'_>) -> Result<()> {
     let (operands, mut results) = call.tensors()?;
     grouped_matmul(&operands, &mut results)
+}
+
+fn quantize(mut call: Call<'_>) -> Result<()> {
+    let code = call.int32s("wire")?.first().copied().unwrap_or_default();
+    let (operands, mut results) = call.tensors()?;
+    wire::quantize(code, &operands, &mut results)
 }
 
 /// Gives zeros, whatever its operands hold. What reads them cannot run until those are ready.

@@ -84,13 +84,16 @@ pub struct Kernels {
     pub barrier: Function,
     pub roll_call: Function,
     pub route: Function,
+    /// A dispatch that only copies.
     pub dispatch: Function,
-    pub dispatch_numbers: Function,
-    pub dispatch_products: Function,
+    /// One that scales or quantises, for each code of a wire format.
+    pub dispatch_numbers: [Function; 5],
+    /// The same with products.
+    pub dispatch_products: [Function; 5],
     /// For each of the kernels' `Wire`.
-    pub combine: [Function; 6],
+    pub combine: [Function; 8],
     /// The same for a combine that rounds twice, which the drop-in does not.
-    pub twice: [Function; 3],
+    pub twice: [Function; 5],
     pub positions: Function,
     pub dot: Function,
     pub shmem: Function,
@@ -129,12 +132,26 @@ impl Kernels {
             roll_call: module.function(c"moeway_roll_call")?,
             route: module.function(c"moeway_route")?,
             dispatch: module.function(c"moeway_dispatch")?,
-            dispatch_numbers: module.function(c"moeway_dispatch_numbers")?,
-            dispatch_products: module.function(c"moeway_dispatch_products")?,
+            dispatch_numbers: [
+                module.function(c"moeway_dispatch_numbers")?,
+                module.function(c"moeway_dispatch_fp8")?,
+                module.function(c"moeway_dispatch_fp4")?,
+                module.function(c"moeway_dispatch_mxfp8")?,
+                module.function(c"moeway_dispatch_mxfp4")?,
+            ],
+            dispatch_products: [
+                module.function(c"moeway_dispatch_products")?,
+                module.function(c"moeway_products_fp8")?,
+                module.function(c"moeway_products_fp4")?,
+                module.function(c"moeway_products_mxfp8")?,
+                module.function(c"moeway_products_mxfp4")?,
+            ],
             combine: [
                 module.function(c"moeway_combine")?,
                 module.function(c"moeway_combine_fp8")?,
                 module.function(c"moeway_combine_fp4")?,
+                module.function(c"moeway_combine_mxfp8")?,
+                module.function(c"moeway_combine_mxfp4")?,
                 module.function(c"moeway_combine_blocks8")?,
                 module.function(c"moeway_combine_blocks8")?,
                 module.function(c"moeway_combine_blocks4")?,
@@ -143,6 +160,8 @@ impl Kernels {
                 module.function(c"moeway_twice")?,
                 module.function(c"moeway_twice_fp8")?,
                 module.function(c"moeway_twice_fp4")?,
+                module.function(c"moeway_twice_mxfp8")?,
+                module.function(c"moeway_twice_mxfp4")?,
             ],
             positions: module.function(c"moeway_positions")?,
             dot: module.function(c"moeway_dot")?,

@@ -9,7 +9,7 @@ import pytest
 import moeway
 from support import harness, inputs, reference
 
-wires = pytest.mark.parametrize("wire", ["fp8", "fp4"])
+wires = pytest.mark.parametrize("wire", reference.WIRES)
 
 
 def travel(x, wire):
@@ -42,7 +42,7 @@ def test_every_value_rounds_as_ml_dtypes_does(wire):
 
     there, back = travel(x, wire)
     want = x.astype(code)
-    assert len(np.unique(want.view(np.uint8))) == {"fp8": 254, "fp4": 16}[wire]
+    assert len(np.unique(want.view(np.uint8))) == (254 if wire.endswith("8") else 16)
     harness.assert_same_bits(there, want.astype(np.float32))
     np.testing.assert_array_equal(back, want.astype(np.float32))
 
@@ -61,7 +61,7 @@ def test_zeros_infinities_and_nan(wire):
     spoiled[2:4, :block_len] = spoiled[4, block_len:] = True
     for got in (there, back):
         np.testing.assert_array_equal(np.isnan(got), spoiled)
-        np.testing.assert_allclose(got[5, :2], x[5, :2], rtol=1e-6)
+        np.testing.assert_allclose(got[5, :2], x[5, :2], rtol=0.25 if "mx" in wire else 1e-6)
         np.testing.assert_allclose(got[2:4, block_len:], 1, rtol=1e-6)
 
 
@@ -70,8 +70,8 @@ def test_zeros_infinities_and_nan(wire):
     [
         pytest.param("fp8", jnp.bfloat16, (300,), marks=pytest.mark.quick),
         pytest.param("fp4", jnp.float32, (3, 23), marks=pytest.mark.quick),
-        ("fp8", jnp.float64, (1,)),
-        ("fp4", jnp.float16, (64,)),
+        ("mxfp8", jnp.float64, (1,)),
+        ("mxfp4", jnp.float16, (67,)),
     ],
 )
 def test_quantised_verbs_match_the_reference_and_gradients_are_not_quantised(wire, dtype, row):

@@ -300,7 +300,6 @@ impl Cluster {
         };
         let with_products = Config {
             with_products: true,
-            wire: None,
             ..weighted
         };
         for (verb, config, arrays) in [

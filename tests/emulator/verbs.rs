@@ -10,7 +10,7 @@ use moeway::gpu::GridChoice;
 use crate::cluster::*;
 
 const FLOATS: [Float; 4] = [Float::F16, Float::Bf16, Float::F32, Float::F64];
-const WIRES: [Option<Wire>; 3] = [None, Some(Wire::Fp8), Some(Wire::Fp4)];
+const WIRES: [Option<Wire>; 5] = Wire::BY_CODE;
 const HEAP: usize = 16 << 20;
 
 #[test]
@@ -49,7 +49,7 @@ fn random_shapes_and_options() {
                 Layout::Expert
             },
             on_overflow: Overflow::Drop,
-            wire: WIRES[rng.usize(0..3)],
+            wire: WIRES[rng.usize(0..WIRES.len())],
             ..config(
                 num_ranks,
                 num_ranks * rng.usize(1..=5),

@@ -97,7 +97,7 @@ def test_fences_wide_accesses_and_deadlines_are_in_the_machine_code(code_object)
 
 
 def test_fp8_is_converted_by_the_hardware_that_can(code_object):
-    for name in ("moeway_dispatch_numbers", "moeway_combine_fp8", "moeway_twice_fp8"):
+    for name in ("moeway_dispatch_fp8", "moeway_combine_fp8", "moeway_twice_fp8"):
         body = output(llvm("llvm-objdump"), f"--disassemble-symbols={name}", code_object)
         found = [instruction in body for instruction in ("v_cvt_pk_fp8_f32", "v_cvt_f32_fp8")]
         assert found == [code_object.name != "gfx90a"] * 2, name

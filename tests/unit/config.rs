@@ -22,7 +22,7 @@ prop_compose! {
         (num_spares, num_placed) in prop_oneof![(0..9_usize, Just(0)), (Just(0), 0..9_usize)],
         (num_rounds, [prioritised, flags_faults, reports]) in (1..9_usize, any::<[bool; 3]>()),
         [weighted, rounds_twice, with_products] in any::<[bool; 3]>(),
-        wire in select(&[None, Some(Wire::Fp8), Some(Wire::Fp4)]),
+        wire in select(&Wire::BY_CODE),
     ) -> Config {
         let (alignment, num_spares, num_placed) = match layout {
             Layout::Expert => (alignment, num_spares, num_placed),
@@ -32,7 +32,7 @@ prop_compose! {
         let (num_experts, capacity) = (num_ranks * num_local, room - room % (alignment * num_rounds));
         Config {
             num_ranks, num_groups, num_experts, capacity, alignment, layout, on_overflow, weighted, wire,
-            planning, rounds_twice, with_products: with_products && weighted && wire.is_none()
+            planning, rounds_twice, with_products: with_products && weighted
         }
     }
 }
@@ -144,7 +144,7 @@ fn a_refusal_names_the_field() {
         (6, 2, "layout is 2, outside 0 to 1"),
         (7, 2, "on_overflow is 2, outside 0 to 1"),
         (8, -1, "weighted is -1, which is negative"),
-        (9, 3, "wire is 3, outside 0 to 2"),
+        (9, 5, "wire is 5, outside 0 to 4"),
     ] {
         let mut packed = VERSION_1;
         packed[idx] = value;

@@ -3,8 +3,8 @@
 use bytemuck::{Pod, cast_slice, pod_read_unaligned};
 use half::{bf16, f16};
 use moeway::core::codec::Wire;
-use moeway::cpu::kernels::arithmetic;
 use moeway::cpu::kernels::element::{Element, Isa, Sum};
+use moeway::cpu::kernels::{arithmetic, wire};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
@@ -23,11 +23,14 @@ fn results<E: Element>(isa: Isa, rows: &[E], weights: [f32; 3]) -> Vec<Vec<u8>> 
     results.push(bytes(&out));
     arithmetic::scale(isa, terms[0].0, first, &mut out);
     results.push(bytes(&out));
-    for wire in [Wire::Fp8, Wire::Fp4] {
-        let mut encoded = vec![0xff; wire.encoded_bytes(len)];
-        arithmetic::encode(isa, wire, first, &mut encoded);
-        arithmetic::decode(isa, wire, &encoded, &mut out);
-        results.push(bytes(&out));
+    for format in Wire::BY_CODE.into_iter().flatten() {
+        let mut encoded = vec![0xff; format.encoded_bytes(len)];
+        wire::encode(isa, format, first, &mut encoded);
+        wire::decode(isa, format, &encoded, &mut out);
+        let restored = bytes(&out);
+        wire::round(isa, format, first, &mut out);
+        assert_eq!(bytes(&out), restored, "the short cut for {format:?}");
+        results.extend([encoded, restored]);
     }
     results
 }

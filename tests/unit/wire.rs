@@ -66,4 +66,20 @@ fn a_short_last_block_has_a_scale_of_its_own() {
         [0, 1, 32, 35].map(|len| Wire::Fp4.encoded_bytes(len)),
         [0, 5, 20, 26]
     );
+    assert_eq!(
+        [0, 1, 32, 35].map(|len| Wire::Mxfp4.encoded_bytes(len)),
+        [0, 2, 17, 20]
+    );
+}
+
+#[test]
+fn an_mx_scale_is_a_power_of_two_that_survives_its_one_byte() {
+    let largest = [0.0, 256.0, 511.9, 512.0, f32::MAX, f32::INFINITY, f32::NAN];
+    for (largest, code) in largest.into_iter().zip([0, 127, 127, 128, 246, 255, 255]) {
+        let (scale, mut byte) = (Wire::Mxfp8.scale(largest), [0]);
+        Wire::Mxfp8.write_scale(scale, &mut byte);
+        assert_eq!(byte, [code]);
+        assert_eq!(Wire::Mxfp8.read_scale(&byte).to_bits(), scale.to_bits());
+        assert!(code == 255 || f64::from(scale) == 2_f64.powi(i32::from(code) - 127));
+    }
 }

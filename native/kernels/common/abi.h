@@ -11,7 +11,7 @@ constexpr u32 kRouteTables = 15;
 
 enum class Real : u32 { F16, BF16, F32, F64, Bytes };
 // The last three are those of the drop-in; see blockwise.h.
-enum class Wire : u32 { None, Fp8, Fp4, Cast8, Blocks8, Blocks4 };
+enum class Wire : u32 { None, Fp8, Fp4, Mxfp8, Mxfp4, Cast8, Blocks8, Blocks4 };
 // With `I32InRange`, an id past the last expert is no error, and names no expert.
 enum class IdType : u32 { I32, U32, I64, U64, I32InRange };
 

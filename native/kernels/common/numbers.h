@@ -52,9 +52,11 @@ MOEWAY_DEVICE float fused(float a, float b, float c) { return __builtin_fmaf(a, 
 MOEWAY_DEVICE double fused(double a, double b, double c) { return __builtin_fma(a, b, c); }
 
 // A small format with a sign, no infinity, and 2^kMinExponent as its least normal value.
-// `kBlock` values share one scale.
-template <u32 kWidth, u32 kMantissa, i32 kMinExponent, u32 kLargest, u32 kBlockValues>
+// `kBlock` values share one scale, which is stored as a float, or as the u8 of OCP's MX formats.
+template <u32 kWidth, u32 kMantissa, i32 kMinExponent, u32 kLargest, u32 kBlockValues, class Stored>
 struct Minifloat {
+  using Scale = Stored;
+  static constexpr bool kIsMicroscaled = sizeof(Scale) == 1;
   static constexpr u32 kBits = kWidth, kBlock = kBlockValues, kDropped = 23 - kMantissa;
   static constexpr float kMax = kLargest;
   // The codes of a lane's values, the first in the lowest bits.
@@ -67,7 +69,29 @@ struct Minifloat {
   // The scale of a block, from the `magnitude_bits` of its largest value.
   MOEWAY_DEVICE static float scale_for(u32 largest) {
     if (largest >= 0x7f800000) return __builtin_nanf("");
+    if constexpr (kIsMicroscaled) {
+      constexpr u32 kTop = 31 - __builtin_clz(kLargest);
+      return unpack_scale(max(largest >> 23, kTop) - kTop);
+    }
     return max(bit_cast<float>(largest) / kMax, __FLT_MIN__);
+  }
+
+  MOEWAY_DEVICE static Scale pack_scale(float scale) {
+    if constexpr (kIsMicroscaled) return bit_cast<u32>(scale) >> 23;
+    return scale;
+  }
+
+  MOEWAY_DEVICE static float unpack_scale(Scale scale) {
+    // E8M0's least value is subnormal as a float, and its greatest code is NaN.
+    if constexpr (kIsMicroscaled) {
+      return bit_cast<float>(u32(scale) << 23 | u32(scale == 0 || scale == 255) << 22);
+    }
+    return scale;
+  }
+
+  // `x / scale`. A power of two has an exact reciprocal.
+  MOEWAY_DEVICE static float unscaled(float x, float scale) {
+    return kIsMicroscaled ? x * (1 / scale) : x / scale;
   }
 
   // Rounds to nearest even and saturates.
@@ -120,8 +144,10 @@ struct Minifloat {
   }
 };
 
-using E4M3 = Minifloat<8, 3, -6, 448, 128>;
-using E2M1 = Minifloat<4, 1, 0, 6, 32>;
+using E4M3 = Minifloat<8, 3, -6, 448, 128, float>;
+using E2M1 = Minifloat<4, 1, 0, 6, 32, float>;
+using MxE4M3 = Minifloat<8, 3, -6, 448, 32, u8>;
+using MxE2M1 = Minifloat<4, 1, 0, 6, 32, u8>;
 
 // Magnitudes order as these do, with infinities and NaNs on top.
 MOEWAY_DEVICE u32 magnitude_bits(float x) { return bit_cast<u32>(x) & 0x7fffffff; }

@@ -142,6 +142,7 @@ template <class F, class Small>
 struct Quantised {
   using Format = F;
   using Codes = typename Small::Codes;
+  using Scale = typename Small::Scale;
   static constexpr bool kQuantised = true;
 
   Codes codes = 0;
@@ -161,7 +162,7 @@ struct Quantised {
     scale = Small::scale_for(largest);
     float values[kPerLane];
     MOEWAY_UNROLL
-    for (u32 i = 0; i < kPerLane; ++i) values[i] = float(plain.get(i)) / scale;
+    for (u32 i = 0; i < kPerLane; ++i) values[i] = Small::unscaled(plain.get(i), scale);
     codes = Small::encode_all(values);
   }
 
@@ -170,13 +171,14 @@ struct Quantised {
   MOEWAY_DEVICE void load(const u8* row, const Share& share) {
     if (share.count == 0) return;
     codes = load_streaming<Codes>(row + codes_at(share));
-    scale = load_streaming<float>(row + scale_at(share));
+    scale = Small::unpack_scale(load_streaming<Scale>(row + scale_at(share)));
   }
 
   MOEWAY_DEVICE void store(u8* row, const Share& share) const {
     if (share.count == 0) return;
     store_streaming(row + codes_at(share), codes);
-    if (share.begin % Small::kBlock == 0) store_streaming(row + scale_at(share), scale);
+    if (share.begin % Small::kBlock != 0) return;
+    store_streaming(row + scale_at(share), Small::pack_scale(scale));
   }
 
  private:
@@ -184,19 +186,14 @@ struct Quantised {
     return share.begin / kPerLane * sizeof(Codes);
   }
   MOEWAY_DEVICE static u64 scale_at(const Share& share) {
-    return ceil_div(share.width, kPerLane) * sizeof(Codes) + share.begin / Small::kBlock * 4;
+    return ceil_div(share.width, kPerLane) * sizeof(Codes) +
+           share.begin / Small::kBlock * sizeof(Scale);
   }
 };
 
-// Calls `body` with an empty share of the kind in which a payload of numbers is staged.
-template <class Body>
-MOEWAY_DEVICE void with_staged_share(const Payload& payload, Body body) {
-  with_format(payload.real, [&]<class F>(F) {
-    if (payload.wire == Wire::None) body(Plain<F>{});
-    if (payload.wire == Wire::Fp8) body(Quantised<F, E4M3>{});
-    if (payload.wire == Wire::Fp4) body(Quantised<F, E2M1>{});
-  });
-}
+// A share that travels as it is, where a template takes `Quantised` or this.
+template <class F, class>
+using Unchanged = Plain<F>;
 
 // Fills the result of a call that failed. A dtype that is only copied brings a byte of its own.
 MOEWAY_DEVICE void poison(Crew crew, u8* output, u64 num_bytes, u8 byte = kNanByte) {

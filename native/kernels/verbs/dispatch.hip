@@ -1,182 +1,21 @@
-// dispatch: each token is pushed once to every rank that wants it, into a place of its own in that
-// rank's staging area. The receiver reads it once, and spreads it over the rows that it ordered.
+// The kernels of dispatch, for each wire format, without and with products.
 
-#include "product.h"
-#include "tiles.h"
+#include "dispatch.h"
 
 namespace moeway::dispatch {
 
-// Calls `send(row)` with the token's staged row on each rank that it goes to.
-template <class Send>
-MOEWAY_DEVICE void for_each_destination(const Round& round, const Payload& payload, u32 token,
-                                        Send send) {
-  const Slot* slots = round.slots_of(token);
-  const u64 index = round.index_of(round.team.rank(), token);
-  for (u32 first = 0; first < round.team.num_ranks(); first += kLanes) {
-    const u32 rank = first + lane_idx();
-    bool wanted = false;
-    for (u32 k = 0; k < round.args.routing.top_k; ++k) wanted |= u32(slots[k].rank) == rank;
-    wanted &= rank < round.team.num_ranks() && round.is_staged(payload, rank);
-    for (u64 ranks = ballot(wanted); ranks != 0;) {
-      send(round.staged(payload, first + take_lane(ranks), index));
-    }
-  }
+MOEWAY_KERNEL(moeway_dispatch, RowsArgs) { run_tiles<Dispatch<Unchanged, void, false>>(args); }
+MOEWAY_KERNEL(moeway_dispatch_numbers, RowsArgs) { run_tiles<Dispatch<Unchanged, void>>(args); }
+MOEWAY_KERNEL(moeway_dispatch_fp8, RowsArgs) { run_tiles<Dispatch<Quantised, E4M3>>(args); }
+MOEWAY_KERNEL(moeway_dispatch_fp4, RowsArgs) { run_tiles<Dispatch<Quantised, E2M1>>(args); }
+MOEWAY_KERNEL(moeway_dispatch_mxfp8, RowsArgs) { run_tiles<Dispatch<Quantised, MxE4M3>>(args); }
+MOEWAY_KERNEL(moeway_dispatch_mxfp4, RowsArgs) { run_tiles<Dispatch<Quantised, MxE2M1>>(args); }
+MOEWAY_KERNEL(moeway_dispatch_products, RowsArgs) {
+  run_tiles<WithProducts<Unchanged, void>>(args);
 }
-
-MOEWAY_DEVICE void send_bytes(const Round& round, const Tile& tile, const Payload& payload) {
-  tile.for_each_own(payload, Piece::kBytes, [&](u32 token, u32 index) {
-    Piece piece(round.window_bytes(payload), index);
-    piece.load(round.row_of(payload, payload.input, token));
-    for_each_destination(round, payload, token, [&](u8* row) { piece.store(row); });
-  });
-}
-
-template <class Staged>
-MOEWAY_DEVICE void send_quantised(const Round& round, const Tile& tile, const Payload& payload) {
-  using F = typename Staged::Format;
-  tile.for_each_own(payload, kStepBytes<F>, [&](u32 token, u32 step) {
-    const Share share(round.window_bytes(payload) / sizeof(typename F::Bits), step);
-    Plain<F> plain;
-    plain.load(round.row_of(payload, payload.input, token), share);
-    Staged staged;
-    staged.encode(plain);
-    for_each_destination(round, payload, token, [&](u8* row) { staged.store(row, share); });
-  });
-}
-
-// Where a token of `rank` is, once it has arrived.
-MOEWAY_DEVICE const u8* arrived(const Round& round, const Payload& payload, u32 rank, u32 token) {
-  if (!round.is_staged(payload, rank)) return round.row_of(payload, payload.input, token);
-  return round.staged(payload, round.team.rank(), round.index_of(rank, token));
-}
-
-MOEWAY_DEVICE void receive_bytes(const Round& round, const Tile& tile, const Payload& payload) {
-  tile.for_each_ordered(payload, Piece::kBytes, [&](u32 rank, u32 token, u32 count, u32 index) {
-    Piece piece(round.window_bytes(payload), index);
-    piece.load(arrived(round, payload, rank, token));
-    const Order* orders = round.orders(rank, token);
-    for (u32 i = 0; i < count; ++i)
-      piece.store(round.row_of(payload, payload.output, orders[i].row));
-  });
-}
-
-// Writes a share of the row of an order, times its weight.
-template <class Staged>
-MOEWAY_DEVICE void store_scaled(const Round& round, const Payload& payload, Order order,
-                                const Staged& staged, const Share& share) {
-  using F = typename Staged::Format;
-  const auto weight = round.args.weights ? weight_of<typename F::Wide>(order) : 1;
-  Plain<F> result;
-  MOEWAY_UNROLL
-  for (u32 i = 0; i < kPerLane; ++i) result.set(i, weight * staged.get(i));
-  result.store(round.row_of(payload, payload.output, order.row), share);
-}
-
-// Restores and scales the rows on their way out of the staging area.
-template <class Staged>
-MOEWAY_DEVICE void receive_numbers(const Round& round, const Tile& tile, const Payload& payload) {
-  using F = typename Staged::Format;
-  tile.for_each_ordered(payload, kStepBytes<F>, [&](u32 rank, u32 token, u32 count, u32 step) {
-    const Share share(round.window_bytes(payload) / sizeof(typename F::Bits), step);
-    Staged staged;
-    staged.load(arrived(round, payload, rank, token), share);
-    for (u32 i = 0; i < count; ++i) {
-      store_scaled(round, payload, round.orders(rank, token)[i], staged, share);
-    }
-  });
-}
-
-// Calls `fill(row)` on a wave for each padding row in a tile's part of the buffer. Padding is
-// written with the first tokens of a call.
-template <class Fill>
-MOEWAY_DEVICE void for_each_padding(const Round& round, const Tile& tile, Fill fill) {
-  const Routing& routing = round.args.routing;
-  if (round.args.tokens.begin != 0) return;
-  const u32 num_rows = (routing.capacity + round.args.num_tiles - 1) / round.args.num_tiles;
-  const u32 begin = min<u64>(u64(tile.index()) * num_rows, routing.capacity);
-  for_each_wave(one_block(), min(num_rows, routing.capacity - begin), 1, [&](u32 i, u32) {
-    if (routing.source[begin + i] < 0) fill(begin + i);
-  });
-}
-
-MOEWAY_DEVICE void pad(const Round& round, const Payload& payload, u32 row) {
-  const u64 num_bytes = round.window_bytes(payload);
-  for (u32 index = 0; index < Piece::count(num_bytes); ++index) {
-    Piece(num_bytes, index, payload.padding).store(round.row_of(payload, payload.output, row));
-  }
-}
-
-// Any number of arrays. Unless they `kConvert`, they are only copied.
-template <bool kConvert>
-struct Dispatch {
-  static constexpr bool kSendsOnOrder = false;
-
-  MOEWAY_DEVICE static Ordering ordering(const Round&) { return Ordering::EachRowWithItsWeights; }
-
-  MOEWAY_DEVICE static void send(const Round& round, const Tile& tile) {
-    for (u32 i = 0; i < round.args.num_payloads; ++i) {
-      const Payload& payload = round.args.payloads[i];
-      if (payload.wire == Wire::None) send_bytes(round, tile, payload);
-      with_staged_share(payload, [&]<class Staged>(const Staged&) {
-        if constexpr (kConvert && Staged::kQuantised) send_quantised<Staged>(round, tile, payload);
-      });
-    }
-  }
-
-  MOEWAY_DEVICE static void receive(const Round& round, const Tile& tile) {
-    for (u32 i = 0; i < round.args.num_payloads; ++i) {
-      const Payload& payload = round.args.payloads[i];
-      if (payload.real == Real::Bytes) receive_bytes(round, tile, payload);
-      with_staged_share(payload, [&]<class Staged>(const Staged&) {
-        if constexpr (kConvert) receive_numbers<Staged>(round, tile, payload);
-      });
-      for_each_padding(round, tile, [&](u32 row) { pad(round, payload, row); });
-    }
-  }
-
-  MOEWAY_DEVICE static void fail(const Round& round) {
-    for (u32 i = 0; i < round.args.num_payloads; ++i) {
-      const Payload& payload = round.args.payloads[i];
-      const u64 num_bytes = round.args.routing.capacity * payload.row_bytes;
-      poison(one_block(), payload.output, num_bytes, payload.poison);
-    }
-  }
-};
-
-// One weighted array, whose tokens are also multiplied with the rows of another.
-struct WithProducts : Dispatch<false> {
-  MOEWAY_DEVICE static void receive(const Round& round, const Tile& tile) {
-    const Payload& payload = round.args.payloads[0];
-    with_format(payload.real, [&]<class F>(F) {
-      tile.for_each_ordered(payload, Tile::kWholeRow, [&](u32 rank, u32 token, u32 count, u32) {
-        for (u32 i = 0; i < count; ++i) {
-          const Order order = round.orders(rank, token)[i];
-          const auto product = dot_product<F>(arrived(round, payload, rank, token),
-                                              round.row_of(payload, round.args.others, order.row),
-                                              payload.row_bytes / sizeof(typename F::Bits),
-                                              [&](const Plain<F>& x, const Share& share) {
-                                                store_scaled(round, payload, order, x, share);
-                                              });
-          store_product(round.args.products, order.row, product);
-        }
-      });
-    });
-    for_each_padding(round, tile, [&](u32 row) {
-      pad(round, payload, row);
-      payload.real == Real::F64 ? store_product(round.args.products, row, 0.0)
-                                : store_product(round.args.products, row, 0.0f);
-    });
-  }
-
-  MOEWAY_DEVICE static void fail(const Round& round) {
-    Dispatch::fail(round);
-    poison(one_block(), round.args.products,
-           u64(round.args.routing.capacity) * product_bytes(round.args.payloads[0].real));
-  }
-};
-
-MOEWAY_KERNEL(moeway_dispatch, RowsArgs) { run_tiles<Dispatch<false>>(args); }
-MOEWAY_KERNEL(moeway_dispatch_numbers, RowsArgs) { run_tiles<Dispatch<true>>(args); }
-MOEWAY_KERNEL(moeway_dispatch_products, RowsArgs) { run_tiles<WithProducts>(args); }
+MOEWAY_KERNEL(moeway_products_fp8, RowsArgs) { run_tiles<WithProducts<Quantised, E4M3>>(args); }
+MOEWAY_KERNEL(moeway_products_fp4, RowsArgs) { run_tiles<WithProducts<Quantised, E2M1>>(args); }
+MOEWAY_KERNEL(moeway_products_mxfp8, RowsArgs) { run_tiles<WithProducts<Quantised, MxE4M3>>(args); }
+MOEWAY_KERNEL(moeway_products_mxfp4, RowsArgs) { run_tiles<WithProducts<Quantised, MxE2M1>>(args); }
 
 }  // namespace moeway::dispatch

@@ -8,13 +8,15 @@
 
 namespace moeway {
 
-// The result is valid in lane 0. `seen(values, share)` gets each share of `x` on the way.
-template <class F, class Seen>
+// The result is valid in lane 0. `x` lies as `Staged` has it, and `seen(values, share)` gets each
+// of its shares on the way.
+template <class F, class Staged = Plain<F>, class Seen>
 MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width, Seen seen) {
   constexpr u32 kInFlight = sizeof(typename F::Wide) == 4 ? 2 : 1;
   typename F::Wide partial[kPerLane] = {};
   for (u32 step = 0; step < Share::num_steps(width); step += kInFlight) {
-    Plain<F> ours[kInFlight], theirs[kInFlight];
+    Staged ours[kInFlight];
+    Plain<F> theirs[kInFlight];
     MOEWAY_UNROLL
     for (u32 j = 0; j < kInFlight; ++j) {
       theirs[j].load(row, Share(width, step + j));

@@ -10,8 +10,14 @@ pub const MIN_STREAMED_ROW_BYTES: usize = 512;
 /// Starts to fetch what follows `tile` by a short way.
 #[inline(always)]
 pub fn prefetch_after<T>(tile: &[T]) {
+    prefetch_from(tile, PREFETCH_BYTES);
+}
+
+/// Starts to fetch as many bytes as `tile` has, from `distance` bytes further on.
+#[inline(always)]
+pub fn prefetch_from<T>(tile: &[T], distance: usize) {
     for offset in (0..size_of_val(tile)).step_by(LINE) {
-        let _ahead = tile.as_ptr().wrapping_byte_add(PREFETCH_BYTES + offset);
+        let _ahead = tile.as_ptr().wrapping_byte_add(distance + offset);
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
         unsafe {

@@ -75,10 +75,11 @@ impl<'a> Receiver<'a> {
         let (used, padding) = out.split_at_mut(num_used(self.source));
         padding.fill(E::Sum::ZERO);
         let multiply_run = move |first_row: usize, run: &mut [E::Sum]| {
+            let mut landing = Landing::default();
             for (row, out) in (first_row..).zip(run) {
                 *out = E::Sum::ZERO;
                 if let Some((sender, token)) = self.origin(row)? {
-                    let token = cast(part_of(self.group, sender, 2)?.stored(token)?)?;
+                    let token = cast(part_of(self.group, sender, 2)?.read(token, &mut landing)?)?;
                     *out = arithmetic::dot(isa, token, &rows[row * row_len..][..row_len]);
                 }
             }

@@ -15,6 +15,7 @@ mod participant;
 pub mod quant;
 pub mod route;
 mod rows;
+pub mod wire;
 pub mod workers;
 
 pub use participant::Participant;

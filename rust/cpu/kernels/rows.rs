@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use super::element::Isa;
 use super::workers::Tasks;
-use super::{arithmetic, cache};
+use super::{cache, wire};
 use crate::core::codec::Codec;
 use crate::core::tensor::{Float, Tensor, cast, cast_mut};
 use crate::{Error, Result, with_element};
@@ -84,7 +84,7 @@ impl<'a> Rows<'a> {
         let row = self.stored(idx)?;
         match self.encoding {
             Encoding::Pending(codec, float) => with_element!(float, E => match codec {
-                Codec::Wire(wire) => arithmetic::encode::<E>(Isa::detect(), wire, cast(row)?, out),
+                Codec::Wire(format) => wire::encode::<E>(Isa::detect(), format, cast(row)?, out),
                 Codec::Quant(quant) => quant.encode::<E>(Isa::detect(), cast(row)?, out),
             }),
             _ => out.copy_from_slice(row),
@@ -123,20 +123,25 @@ impl<'a> Rows<'a> {
 
     /// A row as it arrives: in place if it can be, and otherwise in `landing`.
     pub(super) fn read<'b>(&'b self, idx: usize, landing: &'b mut Landing) -> Result<&'b [u8]> {
-        let (codec, float, encoded) = match self.encoding {
-            Encoding::Plain => return self.stored(idx),
-            Encoding::Applied(codec, float) => (codec, float, self.stored(idx)?),
-            Encoding::Pending(codec, float) => {
-                landing.encoded.resize(self.sent_row_bytes(), 0);
-                self.send(idx, &mut landing.encoded)?;
-                (codec, float, &landing.encoded[..])
-            }
+        let (isa, mut stored) = (Isa::detect(), self.stored(idx)?);
+        let (Encoding::Pending(codec, float) | Encoding::Applied(codec, float)) = self.encoding
+        else {
+            return Ok(stored);
         };
+        let is_pending = matches!(self.encoding, Encoding::Pending(..));
         landing.row.resize(self.row_bytes.div_ceil(8), 0);
         let row = &mut bytemuck::cast_slice_mut(&mut landing.row)[..self.row_bytes];
         with_element!(float, E => match codec {
-            Codec::Wire(wire) => arithmetic::decode::<E>(Isa::detect(), wire, encoded, cast_mut(row)?),
-            Codec::Quant(quant) => quant.decode::<E>(Isa::detect(), encoded, cast_mut(row)?),
+            Codec::Wire(format) if is_pending => wire::round::<E>(isa, format, cast(stored)?, cast_mut(row)?),
+            Codec::Wire(format) => wire::decode::<E>(isa, format, stored, cast_mut(row)?),
+            Codec::Quant(quant) => {
+                if is_pending {
+                    landing.encoded.resize(self.sent_row_bytes(), 0);
+                    self.send(idx, &mut landing.encoded)?;
+                    stored = &landing.encoded;
+                }
+                quant.decode::<E>(isa, stored, cast_mut(row)?);
+            }
         });
         Ok(row)
     }

@@ -50,9 +50,10 @@ impl<'a> Planner<'a> {
         let config = terms.config;
         let is_converted = config.weighted || config.wire.is_some();
         let (mut args, mut inputs) = (self.arguments(), self.payloads);
+        let format = config.wire.map_or(0, |wire| wire as usize);
         let (kernel, cuts) = match (config.with_products, is_converted) {
-            (true, _) => (&kernels.dispatch_products, Cuts::None),
-            (_, true) => (&kernels.dispatch_numbers, Cuts::RoundsAndTiles),
+            (true, _) => (&kernels.dispatch_products[format], Cuts::None),
+            (_, true) => (&kernels.dispatch_numbers[format], Cuts::RoundsAndTiles),
             _ => (&kernels.dispatch, Cuts::RoundsAndTiles),
         };
         if config.with_products {
@@ -106,7 +107,7 @@ impl<'a> Planner<'a> {
                 };
                 let num_columns = num_columns(rows, num_bytes).next_multiple_of(PER_LANE);
                 payload.staged_row_bytes = aligned(layout.encoded_bytes::<u8>(num_columns)) as u64;
-                payload.wire = Wire::Fp4 as u32 + quant as u32;
+                payload.wire = Wire::Mxfp4 as u32 + quant as u32;
             }
             Ok(vec![payload])
         };

@@ -130,35 +130,24 @@ fn check_positions(
 /// The compiler makes separate code for each of these.
 fn calls_that_move_rows(plain: Config) -> Vec<(Float, Terms)> {
     let mut calls = vec![Terms::new(Verb::Dot, plain)];
-    for wire in [None, Some(Wire::Fp8), Some(Wire::Fp4)] {
-        for weighted in [false, true] {
-            let config = Config {
-                weighted,
-                wire,
-                ..plain
-            };
-            calls.extend([Verb::Dispatch, Verb::Combine].map(|verb| Terms::new(verb, config)));
-        }
-        let (weighted, rounds_twice) = (true, true);
-        calls.push(Terms::new(
-            Verb::Combine,
-            Config {
-                weighted,
-                rounds_twice,
-                wire,
-                ..plain
-            },
-        ));
+    for wire in Wire::BY_CODE {
+        let unweighted = Config { wire, ..plain };
+        let weighted = Config {
+            weighted: true,
+            ..unweighted
+        };
+        let twice = Config {
+            rounds_twice: true,
+            ..weighted
+        };
+        let with_products = Config {
+            with_products: true,
+            ..weighted
+        };
+        calls
+            .extend([unweighted, weighted, with_products].map(|it| Terms::new(Verb::Dispatch, it)));
+        calls.extend([unweighted, weighted, twice].map(|it| Terms::new(Verb::Combine, it)));
     }
-    let (weighted, with_products) = (true, true);
-    calls.push(Terms::new(
-        Verb::Dispatch,
-        Config {
-            weighted,
-            with_products,
-            ..plain
-        },
-    ));
     calls.extend(Quant::ALL[1..].iter().map(|&quant| Terms {
         quant,
         ..Terms::new(Verb::Combine, plain)

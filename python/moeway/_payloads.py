@@ -1,0 +1,130 @@
+"""How the leaves of a pytree travel: arrays of any dtype, PRNG keys, and `Quantized` ones."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from moeway import _checks, _primitives, _quantized
+from moeway._config import FLOATS, Config, accumulator
+from moeway._formats import FORMATS
+from moeway._jax.compat import unify, usual_promotion, varying_axes
+from moeway._quantized import Quantized, is_quantized
+
+Leaf = jax.Array | Quantized
+#: A routing's `source` and `slots`.
+Tables = list[jax.Array]
+
+
+def flatten(
+    name: str, value: Any, num_rows: int, meaning: str, num_rows_after: int, weighted: bool = False
+) -> tuple[list[Leaf], Any]:
+    """The checked leaves of a pytree that is to be sent, and its structure."""
+    paths, tree = jax.tree.flatten_with_path(value, is_quantized)
+    leaves = []
+    for path, leaf in paths:
+        label = f"{name}{jax.tree_util.keystr(path)}"
+        leaf = (_quantized.checked if is_quantized(leaf) else _checks.array)(label, leaf)
+        _checks.rows(label, stored(leaf), num_rows, meaning, num_rows_after)
+        if isinstance(leaf, Quantized) and leaf.ndim + leaf.axis < leaf._span:
+            raise ValueError(f"{label} is quantised along its first axis, whose rows travel apart")
+        if weighted:
+            _checks.summable(f"with weights, {label}", leaf)
+        leaves.append(leaf)
+    return leaves, tree
+
+
+def stored(leaf: Leaf) -> jax.Array:
+    """The array that holds most of a leaf's bytes."""
+    return leaf.values if isinstance(leaf, Quantized) else leaf
+
+
+def quantised(config: Config, leaves: list[Leaf]) -> list[Leaf]:
+    """The leaves as they would travel under the config's wire format."""
+    assert config.wire is not None
+    wire, block_len = config.wire, FORMATS[config.wire].length or 1
+
+    def one(x: jax.Array) -> Quantized:
+        (x,) = unify([x], ())
+        if x.ndim == 2 or (x.ndim > 2 and x.shape[-1] % block_len == 0):
+            return _quantized.quantize(x, wire)
+        flat = _quantized.quantize(x.reshape(len(x), math.prod(x.shape[1:])), wire)
+        values, carrier = flat.values.reshape(x.shape), _quantized.carrier_of(x)
+        return dataclasses.replace(flat, values=values, carrier=carrier, _span=x.ndim - 1)
+
+    return [x if isinstance(x, Quantized) or x.dtype not in FLOATS else one(x) for x in leaves]
+
+
+def copy(config: Config, tables: Tables, leaves: list[Leaf]) -> list[Leaf]:
+    """A dispatch without weights."""
+    exact = dataclasses.replace(config, wire=None)
+    arrays = [leaf for leaf in leaves if not isinstance(leaf, Quantized)]
+    parts = [x for it in leaves if isinstance(it, Quantized) for x in _quantized.constants(it)]
+    # The wire format must leave the scales alone, which takes a call of their own.
+    calls = [(config, arrays), (exact, parts)] if config.wire else [(config, arrays + parts)]
+    got = [rows for own, sent in calls for rows in _copy_arrays(own, tables, sent)]
+    got_arrays, got_parts = iter(got), iter(got[len(arrays) :])
+
+    def arrived(leaf: Leaf) -> Leaf:
+        if not isinstance(leaf, Quantized):
+            return next(got_arrays)
+        values, scales, carrier = next(got_parts), next(got_parts), leaf.carrier
+        if carrier is not None:
+            operands = unify([*tables, carrier], {*config.axis_names, *varying_axes(values)})
+            (carrier,) = _primitives.carry_p.bind(*operands, config=exact)
+        return dataclasses.replace(leaf, values=values, scales=scales, carrier=carrier)
+
+    return list(map(arrived, leaves))
+
+
+@usual_promotion()
+def scale(config: Config, tables: Tables, weights: jax.Array, leaf: Leaf) -> Leaf:
+    """A dispatch with weights. Those of a `Quantized` go into its scales."""
+    if not isinstance(leaf, Quantized):
+        return bind(_primitives.dispatch_p, config, tables, weights, [leaf])[0]
+    if FORMATS[leaf.format].is_microscaled:
+        raise ValueError(
+            f"the scales of {leaf.format!r} are powers of two, so rows that stay quantised cannot "
+            "take weights; multiply the experts' results by them, or pass them to combine"
+        )
+    exact = dataclasses.replace(config, wire=None, grad_wire=None)
+    ones = jnp.ones(len(weights), accumulator(leaf.dtype))
+    (factors,) = bind(_primitives.dispatch_p, exact, tables, weights, [ones])
+    (rows,) = copy(dataclasses.replace(config, weighted=False), tables, [leaf])
+    assert isinstance(rows, Quantized)
+
+    def times(factors: jax.Array, x: jax.Array) -> jax.Array:
+        return (factors.reshape(len(x), *[1] * (x.ndim - 1)) * x).astype(x.dtype)
+
+    values, scales = unify([rows.values, times(jax.lax.stop_gradient(factors), rows.scales)], ())
+    carrier = _quantized.carrier_of(times(factors, rows.dequantize()))
+    return dataclasses.replace(rows, values=values, scales=scales, carrier=carrier)
+
+
+def bind(
+    primitive: Any,
+    config: Config,
+    tables: Tables,
+    weights: jax.Array | None,
+    payloads: list[jax.Array],
+) -> list[jax.Array]:
+    """Binds a verb's primitive to operands of one type."""
+    if weights is not None:
+        payloads = [weights.astype(accumulator(payloads[0].dtype)), *payloads]
+    operands = unify([*tables, *payloads], config.axis_names)
+    return primitive.bind(*operands, config=config)
+
+
+def _copy_arrays(config: Config, tables: Tables, arrays: list[jax.Array]) -> list[jax.Array]:
+    data = [jax.random.key_data(x) if _is_key(x) else x for x in arrays]
+    rows = bind(_primitives.dispatch_p, config, tables, None, data) if data else []
+    return [
+        jax.random.wrap_key_data(got, impl=jax.random.key_impl(x)) if _is_key(x) else got
+        for x, got in zip(arrays, rows, strict=True)
+    ]
+
+
+def _is_key(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
