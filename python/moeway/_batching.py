@@ -9,8 +9,8 @@ from jax.extend.core import Primitive
 from jax.sharding import PartitionSpec as P
 
 from moeway._config import Config
-from moeway._jax import private
-from moeway._jax.compat import unify
+from moeway._jax import tags
+from moeway._jax.compat import unify, varying_axes
 
 _MAX_UNROLLED_BATCH = 32
 
@@ -34,6 +34,9 @@ def batch(
         """One routing serves the whole batch, which then only makes the rows wider."""
         return bind(*(x.swapaxes(0, 1) if idx in batched else x for idx, x in enumerate(arrays)))
 
+    def bind_stacked(*arrays: Any) -> list[Any]:
+        return [rows.swapaxes(0, 1) for rows in bind_wider(*arrays)]
+
     if not batched:
         results = bind(*operands)
         return results, [None] * len(results)
@@ -44,8 +47,8 @@ def batch(
             return results, [None if dim is None else 1 for dim in dims[first_payload:]]
         # A result that had no batch would seem to differ between the devices that split it.
         if None not in dims[first_payload:]:
-            results = _on_own_items(bind_wider, axis_data, operands, dims, out_axis=1)
-            return results, [1] * len(results)
+            results = _on_own_items(bind_stacked, axis_data, operands, dims)
+            return results, [0] * len(results)
     results = one_by_one(bind, axis_data, operands, dims)
     return results, [0] * len(results)
 
@@ -57,7 +60,7 @@ def one_by_one(
 
     It serves a rule in `batching.fancy_primitive_batchers`, whose arguments it takes, and at least
     one operand must have the batch. Where mesh axes split the batch, each device takes only its own
-    items. `fn` gets operands of one type, as `unify` gives them, and may return any pytree.
+    items. The operands must have been through `unify`, and `fn` may return any pytree.
     """
 
     def in_a_loop(*arrays: Any) -> Any:
@@ -72,38 +75,34 @@ def one_by_one(
         unroll = is_short and jax.distributed.is_initialized()
         return jax.lax.scan(step, None, stacked, unroll=unroll)[1]
 
-    return _on_own_items(in_a_loop, axis_data, operands, dims, out_axis=0)
+    return _on_own_items(in_a_loop, axis_data, operands, dims)
 
 
 def _on_own_items(
-    fn: Callable[..., Any],
-    axis_data: Any,
-    operands: Sequence[Any],
-    dims: Sequence[int | None],
-    out_axis: int,
+    fn: Callable[..., Any], axis_data: Any, operands: Sequence[Any], dims: Sequence[int | None]
 ) -> Any:
-    """Calls `fn` on the part of a batch that one device holds, which it gets on a first axis."""
+    """Calls `fn` on the part of a batch that one device holds, on the first axis of each array."""
     operands = _batch_first(operands, dims)
-
-    def on_device(*arrays: Any) -> Any:
-        # Along the axes that split it, only the operands that have the batch vary.
-        return fn(*unify(arrays, ()))
-
     if not (axes := axis_data.explicit_mesh_axis):
-        return on_device(*operands)
+        # Along an `spmd_axis_name`, only the operands that have the batch vary.
+        return fn(*unify(operands, ())) if axis_data.spmd_name else fn(*operands)
     specs = tuple(P() if dim is None else P(axes) for dim in dims)
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         mesh = jax.typeof(operands[specs.index(P(axes))]).sharding.mesh
+    # JAX cannot differentiate a shard_map that checks how values vary along an outer one's axes.
+    varying = frozenset().union(*map(varying_axes, operands))
+    operands = [tags.hide_varying(tags.to_varying(x, varying), varying) for x in operands]
     shardings = (jax.sharding.NamedSharding(mesh, spec) for spec in specs)
-    return jax.shard_map(
-        on_device,
+    results = jax.shard_map(
+        fn,
         mesh=mesh,
         in_specs=specs,
-        out_specs=P(*[None] * out_axis, axes),
+        out_specs=P(axes),
         axis_names=set(axes),
-        check_vma=private.checks_vma() or not mesh.manual_axes,
+        check_vma=False,
     )(*map(jax.sharding.reshard, operands, shardings))
+    return jax.tree.map(lambda x: tags.show_varying(x, varying), results)
 
 
 def _batch_first(operands: Sequence[Any], dims: Sequence[int | None]) -> list[Any]:

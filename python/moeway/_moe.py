@@ -19,6 +19,9 @@ from moeway._route import IN_ROUNDS
 from moeway._routing import Routing
 from moeway._tokens import Tokens
 
+#: One format for both directions, or `(to the experts, back)`.
+Wires = Wire | tuple[Wire | None, Wire | None] | None
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -57,7 +60,9 @@ def moe(
     param_specs: Any = None,
     out_spec: P | None = None,
     check_vma: bool = True,
-    wire: Wire | None = None,
+    wire: Wires = None,
+    grad_wire: Wires = None,
+    dequantize: bool = True,
     chunks: int = 1,
     pass_routing: bool = False,
     has_aux: bool = False,
@@ -108,7 +113,13 @@ def moe(
             split the tokens as `token_spec` does.
         check_vma: As for `jax.shard_map`. Pass `False` if `expert_fn` calls a Pallas kernel that
             does not declare how its result varies, such as megablox's `gmm`.
-        wire: As for `dispatch` and `combine`.
+        wire: The format in which rows travel: `"fp8"`, `"fp4"`, `"mxfp8"` or `"mxfp4"`. A pair
+            gives one for the way to the experts and one for the way back, and `None` leaves a
+            direction exact: `wire=("fp8", None)`.
+        grad_wire: The format in which gradients travel, or a pair. The pair is in the order of
+            `wire`: first for the gradient of the tokens, then for that of the experts' results.
+        dequantize: `False` gives `expert_fn` the rows as they travelled, in a `Quantized` that
+            `grouped_matmul` takes. It needs a format for the way to the experts.
         chunks: Each device's tokens go in this many parts, and one part travels while the experts
             compute another. Each part is routed on its own, so `capacity` is that of one part.
         pass_routing: Gives `expert_fn` the `Routing` as its third argument, in place of
@@ -119,7 +130,8 @@ def moe(
             and each entry is the sum over them, so return counts and sums, not means or maxima.
         return_routing: Also returns the `Routing` of all devices, which `expert_load` takes. With
             `chunks` above 1 it is a list, with one for each part. To use it in a `shard_map`, pass
-            it under a spec with the data axes first and the expert axes last: `P(("dp", "ep"))`.
+            it under `P((*data_axes, *expert_axes))`, with the data axes in the order of
+            `token_spec`. That is `P(("dp", "ep"))` even for `token_spec=P(("ep", "dp"))`.
         return_stats: Also returns a `Stats`.
         route_options: Any option of `route` but `layout`. Five of them differ here:
 
@@ -144,6 +156,7 @@ def moe(
     if route_options.get("on_overflow") == "repeat":
         route_options["on_overflow"] = IN_ROUNDS
     chunks = _checks.integer("chunks", chunks, 1, _chunks.MAX_CHUNKS)
+    wires, grad_wires = _each_way("wire", wire), _each_way("grad_wire", grad_wire)
     per_slot = {"weights": weights, "priority": route_options.pop("priority", None)}
     tokens = Tokens(x, expert_ids, per_slot, token_spec, out_spec, expert_axes, mesh)
     params = Params(expert_params, param_specs, expert_axes, mesh)
@@ -163,8 +176,8 @@ def moe(
     layer = Layer(
         *(expert_fn, params, chunks, bool(pass_routing), bool(has_aux)),
         route_options={**route_options, "axis_name": expert_axes},
-        dispatch_options={"wire": wire},
-        combine_options={"wire": wire},
+        dispatch_options={"wire": wires[0], "grad_wire": grad_wires[0], "dequantize": dequantize},
+        combine_options={"wire": wires[1], "grad_wire": grad_wires[1]},
     )
 
     def on_device(arrays: Any, own_tokens: Any, table: Any) -> Any:
@@ -201,6 +214,15 @@ def moe(
     if return_stats:
         results.append(dataclasses.replace(stats, kept=tokens.like_ids(stats.kept)))
     return tuple(results) if len(results) > 1 else results[0]
+
+
+def _each_way(name: str, value: Any) -> tuple[Any, Any]:
+    """The formats of the dispatch and of the combine, which the verbs check."""
+    if not isinstance(value, tuple | list):
+        return value, value
+    if len(value) != 2:
+        raise ValueError(f"{name} must be one format or a pair (to_experts, back), not {value!r}")
+    return value[0], value[1]
 
 
 def _num_experts(route_options: dict[str, Any], found: dict[str, int], axis_name: Any) -> Any:

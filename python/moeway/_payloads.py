@@ -1,6 +1,7 @@
 """How the leaves of a pytree travel: arrays of any dtype, PRNG keys, and `Quantized` ones."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from moeway import _checks, _primitives, _quantized
 from moeway._config import FLOATS, Config, accumulator
 from moeway._formats import FORMATS
-from moeway._jax.compat import unify, usual_promotion, varying_axes
+from moeway._jax.compat import keeping_types, unify, usual_promotion, varying_axes
 from moeway._quantized import Quantized, is_quantized
 
 Leaf = jax.Array | Quantized
@@ -72,8 +73,9 @@ def copy(config: Config, tables: Tables, leaves: list[Leaf]) -> list[Leaf]:
             return next(got_arrays)
         values, scales, carrier = next(got_parts), next(got_parts), leaf.carrier
         if carrier is not None:
-            operands = unify([*tables, carrier], {*config.axis_names, *varying_axes(values)})
-            (carrier,) = _primitives.carry_p.bind(*operands, config=exact)
+            axes = {*config.axis_names, *varying_axes(values)}
+            carry = functools.partial(_primitives.carry_p.bind, config=exact)
+            (carrier,) = keeping_types(carry, tables, [carrier], axes)
         return dataclasses.replace(leaf, values=values, scales=scales, carrier=carrier)
 
     return list(map(arrived, leaves))
@@ -110,11 +112,12 @@ def bind(
     weights: jax.Array | None,
     payloads: list[jax.Array],
 ) -> list[jax.Array]:
-    """Binds a verb's primitive to operands of one type."""
-    if weights is not None:
-        payloads = [weights.astype(accumulator(payloads[0].dtype)), *payloads]
-    operands = unify([*tables, *payloads], config.axis_names)
-    return primitive.bind(*operands, config=config)
+    """Binds a verb's primitive to operands of any types. Each result keeps its payload's."""
+    shared = (
+        tables if weights is None else [*tables, weights.astype(accumulator(payloads[0].dtype))]
+    )
+    verb = functools.partial(primitive.bind, config=config)
+    return keeping_types(verb, shared, payloads, config.axis_names)
 
 
 def _copy_arrays(config: Config, tables: Tables, arrays: list[jax.Array]) -> list[jax.Array]:

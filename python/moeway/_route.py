@@ -8,7 +8,7 @@ import numpy as np
 
 from moeway import _capacity, _checks, _native, _primitives
 from moeway._config import NAN_PRIORITY, Backend, Config, Layout, OnError, OnOverflow, Rounding
-from moeway._jax.compat import unify, usual_promotion
+from moeway._jax.compat import split_like, unify, usual_promotion
 from moeway._routing import Routing, made_here
 
 #: What `moe` passes for `on_overflow="repeat"`. The routing's buffer then spans all the rounds.
@@ -116,10 +116,10 @@ def route(
     choose = _capacity.choose_rounds if in_rounds else _capacity.choose
     config = choose(config, (ids.shape[0], ids.shape[1]), capacity, capacity_factor)
     results = _primitives.route_p.bind(*unify(operands, axis_names), config=config)
-    return made_here(_routing_of(config, *results))
+    return made_here(_routing_of(config, ids, *results))
 
 
-def _routing_of(config: Config, *results: jax.Array) -> Routing:
+def _routing_of(config: Config, ids: jax.Array, *results: jax.Array) -> Routing:
     group_sizes, num_rows, demand, source, expert, slots = results[:6]
     group_experts, expert_demand, ok, maker, loans, peak = results[6:]
     has_groups = config.layout == "expert"
@@ -127,7 +127,7 @@ def _routing_of(config: Config, *results: jax.Array) -> Routing:
         group_sizes=group_sizes if has_groups else None,
         num_rows=num_rows,
         demand=demand,
-        kept=slots[..., 1] >= 0,
+        kept=split_like(slots[..., 1] >= 0, ids),
         source=source,
         expert=expert if has_groups else None,
         _slots=slots,

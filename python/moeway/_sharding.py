@@ -44,7 +44,7 @@ def place(
     if copies:
         entries, missing = [copies, *entries], [0, *missing]
     if any(missing):
-        x = reshard(jnp.asarray(x), _whole_where(missing, entries), mesh)
+        x = reshard(x, _whole_where(missing, entries), mesh)
         widths = [(0, size) for size in missing] + [(0, 0)] * (x.ndim - len(missing))
         x = jnp.pad(x, widths, constant_values=jnp.asarray(fill, x.dtype))
     return reshard(x, entries, mesh)

@@ -47,6 +47,7 @@ class Tokens:
         self._out_spec, self._out_features = out_spec, self._features
         if out_spec is not None:
             entries, self._out_features = _specs.split_spec("out_spec", out_spec, *where)
+            tags.check_is_sum("out_spec", out_spec)
             if entries != self._entries or out_spec.unreduced & set(expert_axes):
                 raise ValueError(
                     f"out_spec={out_spec} must split the tokens as token_spec does, which is "

@@ -9,7 +9,7 @@ import jax
 
 from moeway import _capacity, _checks, _overlap, _payloads, _primitives
 from moeway._config import Config, Wire
-from moeway._jax.compat import unify, varying_axes
+from moeway._jax.compat import split_like, unify, varying_axes
 from moeway._quantized import is_quantized
 from moeway._routing import Routing
 
@@ -177,9 +177,12 @@ def combine(
             )
         weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
     tables = _verified(routing, routing.source, routing._slots)
-    return _overlap.beside(
-        lambda: _payloads.bind(_primitives.combine_p, config, tables, weights, [rows])[0], meanwhile
-    )
+
+    def exchange() -> jax.Array:
+        (out,) = _payloads.bind(_primitives.combine_p, config, tables, weights, [rows])
+        return split_like(out, routing.kept)
+
+    return _overlap.beside(exchange, meanwhile)
 
 
 @overload
@@ -228,7 +231,7 @@ def fetch_experts(
         carries_experts=True,
     )
     tables = _verified(routing, routing.group_experts, routing._loans)
-    # One call gives its results one type, so arrays that vary over other axes travel apart.
+    # Within one call the gradients vary alike, so arrays that vary over other axes travel apart.
     kinds = [varying_axes(_payloads.stored(x)) | varying_axes(routing._loans) for x in leaves]
 
     def exchange() -> Any:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,57 @@ def unify(arrays: Sequence[jax.Array], axis_names: Iterable[str]) -> list[jax.Ar
         return tags.to_varying(x, wanted)
 
     return [convert(x) for x in arrays]
+
+
+def keeping_types(
+    linear: Callable[..., Sequence[jax.Array]],
+    shared: Sequence[jax.Array],
+    payloads: Sequence[jax.Array],
+    axis_names: Iterable[str],
+) -> list[jax.Array]:
+    """`linear(*shared, *payloads)` on operands of one type, with the types that JAX's collectives
+    over `axis_names` would give. Each result has the rows of one payload, moved and scaled.
+
+    A result varies only where its own payload or a shared operand does. Elsewhere it is reduced or
+    unreduced as they are, and explicit axes split its rows' values as they split the payload's.
+    """
+    all_tags = [_tags_of_product([*shared, x], axis_names) for x in payloads]
+    axes = frozenset().union(*(names for own in all_tags for names in own))
+    results = linear(*unify([tags.to_varying(x, axes) for x in (*shared, *payloads)], ()))
+
+    def restore(result: jax.Array, payload: jax.Array, own: tags.Tags) -> jax.Array:
+        if any(entries := partitions(jax.typeof(payload).sharding.spec)[1:]):
+            result = jax.sharding.reshard(result, P(None, *entries))
+        result = tags.from_varying(result, axes.difference(*own), "invariant")
+        result = tags.from_varying(result, own.reduced, "reduced")
+        return tags.from_varying(result, own.unreduced, "unreduced")
+
+    return list(map(restore, results, payloads, all_tags))
+
+
+def _tags_of_product(factors: Sequence[jax.Array], axis_names: Iterable[str]) -> tags.Tags:
+    each = [tags.of(x) for x in factors]
+    varying = frozenset(axis_names).union(*(own.varying for own in each))
+    unreduced: frozenset[str] = frozenset()
+    for x, own in zip(factors, each, strict=True):
+        if clash := own.unreduced & (varying | unreduced):
+            raise ValueError(
+                f"an operand of type {jax.typeof(x)} is a partial sum over {sorted(clash)}, where "
+                "the routing or another operand differs between the devices; finish the sum first, "
+                "with jax.lax.psum"
+            )
+        unreduced |= own.unreduced
+    reduced = frozenset().union(*(own.reduced for own in each))
+    return tags.Tags(varying, reduced - varying - unreduced, unreduced)
+
+
+def split_like(x: jax.Array, model: jax.Array) -> jax.Array:
+    """`x`, with its first axis split over the explicit axes that split that of `model`."""
+    spec, (first, *_) = jax.typeof(x).sharding.spec, partitions(jax.typeof(model).sharding.spec)
+    rest = partitions(spec)[1:]
+    if not first or set(jax.tree.leaves(first)) & set(jax.tree.leaves(rest)):
+        return x
+    return jax.sharding.reshard(x, spec.update(partitions=(first, *rest)))
 
 
 def like(aval: Any, shape: Sequence[int], dtype: DTypeLike) -> Any:

@@ -6,7 +6,7 @@ of JAX's operations take the last two tags. So moeway takes them off on the way 
 values, and puts them back on the way out. None of these casts moves or changes data.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -38,11 +38,19 @@ def _of_type(aval: Any) -> Tags:
     return Tags(aval.vma, spec.reduced & manual, spec.unreduced & manual)
 
 
+def check_is_sum(name: str, tagged: Any) -> None:
+    """Refuses a spec or a type that is unreduced for a maximum or a minimum, as later JAX has."""
+    kind = getattr(tagged, "unreduced_kind", None)
+    if kind is not None and kind.name != "sum":
+        raise ValueError(f"{name} is unreduced for a {kind.name}, but moeway takes only sums")
+
+
 def to_varying(x: jax.Array, axes: Iterable[str]) -> jax.Array:
     """`x` as varying along `axes`, whatever it was. An unreduced value becomes this device's term,
     which only a linear function may read, and whose result must be made unreduced again."""
     own, axes = of(x), frozenset(axes)
     if unreduced := _in_order(axes & own.unreduced):
+        check_is_sum("an operand", getattr(jax.typeof(x), "manual_axis_type", None))
         x = _cast_p.bind(x, axes=unreduced, to="varying")
     for names in axes & own.reduced, axes.difference(*own):
         x = jax.lax.pcast(x, _in_order(names), to="varying")
@@ -65,6 +73,16 @@ def without_reduced(x: jax.Array, varying: Iterable[str] = ()) -> jax.Array:
     return from_varying(to_varying(x, reduced), reduced.difference(varying), "invariant")
 
 
+def hide_varying(x: jax.Array, axes: Iterable[str]) -> jax.Array:
+    """`x` with no record of varying along `axes`, as code under `check_vma=False` expects it."""
+    return _record_p.bind(x, axes=names, to="invariant") if (names := _in_order(axes)) else x
+
+
+def show_varying(x: jax.Array, axes: Iterable[str]) -> jax.Array:
+    """Undoes `hide_varying`. Unlike that of `to_varying`, its gradient is not summed."""
+    return _record_p.bind(x, axes=names, to="varying") if (names := _in_order(axes)) else x
+
+
 def _in_order(axes: Iterable[str]) -> tuple[str, ...]:
     axes = set(axes)
     return tuple(name for name in jax.sharding.get_abstract_mesh().axis_names if name in axes)
@@ -83,8 +101,6 @@ def _cast_type(aval: Any, *, axes: tuple[str, ...], to: State) -> Any:
 
 
 def _transpose_cast(cotangent: Any, _: Any, *, axes: tuple[str, ...], to: State) -> list[Any]:
-    if isinstance(cotangent, ad.Zero):
-        return [None]
     if to == "varying":
         return [from_varying(cotangent, axes, "reduced")]
     cotangent = to_varying(cotangent, axes)
@@ -94,9 +110,32 @@ def _transpose_cast(cotangent: Any, _: Any, *, axes: tuple[str, ...], to: State)
     return [cotangent]
 
 
+def _transpose_record(cotangent: Any, _: Any, *, axes: tuple[str, ...], to: State) -> list[Any]:
+    return [(hide_varying if to == "varying" else show_varying)(cotangent, axes)]
+
+
+def _define(name: str, transpose: Callable[..., list[Any]]) -> Primitive:
+    def unless_zero(cotangent: Any, x: Any, **params: Any) -> list[Any]:
+        return [None] if isinstance(cotangent, ad.Zero) else transpose(cotangent, x, **params)
+
+    def on_terms(x: Any, *, axes: tuple[str, ...], to: State) -> Any:
+        """Later releases of JAX turn an unreduced value into a varying one before they lower it."""
+        aval: Any = jax.typeof(x)
+        (term,) = aval.lower_val(x)
+        term = term if of(x).unreduced.issuperset(axes) else primitive.bind(term, axes=axes, to=to)
+        return _cast_type(aval, axes=axes, to=to).raise_val(term)
+
+    primitive = Primitive(f"moeway_{name}")
+    primitive.def_abstract_eval(_cast_type)
+    primitive.is_high = lambda aval, **_: aval.is_high  # type: ignore[method-assign]
+    primitive.to_lojax = on_terms
+    ad.deflinear2(primitive, unless_zero)
+    batching.defvectorized(primitive)
+    mlir.register_lowering(primitive, lambda _, x, *, axes, to: [x])
+    return primitive
+
+
 #: The casts that `jax.lax.pcast` lacks: unreduced to varying, and varying to reduced or invariant.
-_cast_p = Primitive("moeway_cast")
-_cast_p.def_abstract_eval(_cast_type)
-ad.deflinear2(_cast_p, _transpose_cast)
-batching.defvectorized(_cast_p)
-mlir.register_lowering(_cast_p, lambda _, x, *, axes, to: [x])
+_cast_p = _define("cast", _transpose_cast)
+#: Changes what a type records of a value that varies before and after.
+_record_p = _define("record", _transpose_record)
