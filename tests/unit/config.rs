@@ -144,7 +144,7 @@ fn a_refusal_names_the_field() {
         (6, 2, "layout is 2, outside 0 to 1"),
         (7, 2, "on_overflow is 2, outside 0 to 1"),
         (8, -1, "weighted is -1, which is negative"),
-        (9, 5, "wire is 5, outside 0 to 4"),
+        (9, 3, "wire is 3, outside 0 to 2"),
     ] {
         let mut packed = VERSION_1;
         packed[idx] = value;

@@ -80,6 +80,31 @@ proptest! {
 }
 
 #[test]
+fn the_tables_round_every_bfloat16_as_the_arithmetic_does() {
+    for format in Wire::BY_CODE.into_iter().flatten() {
+        // Every mantissa of a block's largest value, and the edges of the range that tables serve.
+        for largest in (0x3f80..0x4000).chain([0x0fff, 0x1000, 0x77ff, 0x7800, 0x7f7f]) {
+            let below = Vec::from_iter([0, 0x8000].into_iter().chain(largest - 2600..=largest));
+            let mut row = Vec::new();
+            for values in below.chunks(format.block_len() - 1) {
+                row.push(bf16::from_bits(largest));
+                row.extend(
+                    values
+                        .iter()
+                        .map(|bits| bf16::from_bits(bits ^ (bits / 3) << 15)),
+                );
+            }
+            let [got, wanted] = [Isa::detect(), Isa::PORTABLE].map(|isa| {
+                let mut out = vec![bf16::NAN; row.len()];
+                wire::round(isa, format, &row, &mut out);
+                cast_slice::<_, u16>(&out).to_vec()
+            });
+            assert!(got == wanted, "{format:?} below {largest:#x}");
+        }
+    }
+}
+
+#[test]
 fn narrowing_agrees_with_the_half_crate_around_every_tie() {
     for high in 0..=u32::from(u16::MAX) {
         for low in [

@@ -10,6 +10,8 @@ mod combine;
 mod dispatch;
 pub mod element;
 pub mod grouped;
+#[cfg(target_arch = "x86_64")]
+mod lookup;
 pub mod pages;
 mod participant;
 pub mod quant;

@@ -78,6 +78,16 @@ pub fn decode<E: Element>(isa: Isa, wire: Wire, encoded: &[u8], out: &mut [E]) {
 
 /// Writes what [`encode`] and then [`decode`] would make of `row`, without making the codes.
 pub fn round<E: Element>(isa: Isa, wire: Wire, row: &[E], out: &mut [E]) {
+    #[cfg(target_arch = "x86_64")]
+    if is_bf16::<E>() && isa != Isa::PORTABLE {
+        let exact = |row: &[bf16], out: &mut [bf16]| compute_rounded(isa, wire, row, out);
+        // SAFETY: every instruction set but the portable one has AVX2.
+        return unsafe { super::lookup::round(wire, cast_slice(row), cast_slice_mut(out), &exact) };
+    }
+    compute_rounded(isa, wire, row, out);
+}
+
+fn compute_rounded<E: Element>(isa: Isa, wire: Wire, row: &[E], out: &mut [E]) {
     for_blocks!(isa, wire, (block, scale) in row, {
         let (row, out) = (&row[block.clone()], &mut out[block]);
         match scale < HUGE_SCALE {
@@ -228,17 +238,6 @@ fn round_block<E: Element>(isa: Isa, wire: Wire, block: &[E], scale: f32, out: &
             .round_magnitude(unscaled(wire, magnitude, scale))
             * scale
     };
-    if is_bf16::<E>() && len % 2 == 0 {
-        // To nearest even, in the upper half. No value is NaN.
-        let narrow = |value: f32| value.to_bits() + 0x7fff + (value.to_bits() >> 16 & 1);
-        let outs = cast_slice_mut::<E, u8>(out).chunks_exact_mut(4);
-        for (out, bytes) in outs.zip(cast_slice(block).chunks_exact(4)) {
-            let pair = Pair::read(bytes);
-            let both = narrow(round(pair.low)) >> 16 | narrow(round(pair.high)) & 0xffff_0000;
-            out.copy_from_slice(&(both | pair.signs).to_le_bytes());
-        }
-        return;
-    }
     let (values, mut sums) = (as_f32(isa, block), [E::Sum::ZERO; MAX_BLOCK_LEN]);
     for idx in 0..len {
         sums[idx] = E::Sum::from_f32(round(values[idx].abs()).copysign(values[idx]));

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import moeway
-from moeway._cli.bench import peers, workers, workload
+from moeway._cli.bench import peers, wire, workers, workload
 from moeway._cli.bench.report import Row, Table, progress
 from moeway._cli.bench.timing import copy_limit, race_layers
 from moeway._cli.bench.workload import AXIS, SHAPES, Options, Shape, Workload, with_moeway
@@ -36,7 +36,6 @@ def run(options: Options) -> Iterator[Table]:
             ["granite"],
             few,
         ),
-        ("threads_wire", "Round trip with wire=, 2 ranks", wire, 2, shapes[:1], rounds),
         ("threads_scaling", "Ten times the tokens, 2 ranks", scaling, 2, shapes[:2], few),
     ]
     for key, title, measure, num_ranks, names, num_rounds in tables:
@@ -46,6 +45,7 @@ def run(options: Options) -> Iterator[Table]:
             row = workers.run(measure, name, num_rounds, devices=num_ranks)
             rows.append({"shape": name, **row})
         yield Table(key, title, rows)
+    yield from wire.run(shapes[0], rounds)
 
 
 def forward(name: str, rounds: int) -> Row:
@@ -67,16 +67,6 @@ def backward(name: str, rounds: int) -> Row:
     work = workload.make(SHAPES[name], jax.devices())
     layers = {"moeway": with_moeway, **PEERS}
     return _beside_peers(race_layers({key: work.both_ways(f) for key, f in layers.items()}, rounds))
-
-
-def wire(name: str, rounds: int) -> Row:
-    """What quantising costs where it saves no traffic."""
-    work = workload.make(SHAPES[name], jax.devices())
-    contenders = {
-        f"{wire or 'plain'} ms": work.forward(functools.partial(with_moeway, wire=wire), 0.4)
-        for wire in (None, "fp8", "fp4")
-    }
-    return race_layers(contenders, rounds)
 
 
 def scaling(name: str, rounds: int) -> Row:
