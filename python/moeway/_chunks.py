@@ -64,7 +64,8 @@ def pipeline(
 
 
 def borrow_together(routings: Sequence[Routing]) -> list[Routing]:
-    """As few routings as can serve `fetch_experts` for all the parts: nearly always one."""
+    """Routings with which `fetch_experts` brings the spares of many parts in one exchange. Nearly
+    always, one serves all the parts."""
     step = _parts_per_fetch(routings[0])
     return [_together(routings[first : first + step]) for first in range(0, len(routings), step)]
 
@@ -73,8 +74,8 @@ def borrow_together(routings: Sequence[Routing]) -> list[Routing]:
 def among_borrowed(
     routings: Sequence[Routing], idx: int, borrowers: Sequence[Routing]
 ) -> tuple[int, Routing]:
-    """Which routing of `borrow_together` serves a part, and the part's routing with that one's
-    groups, in which the other parts' spares are empty. Without spares, the first and its own."""
+    """The index of the borrower that fetches a part's experts, and the part's routing with its
+    groups numbered as that borrower's are. The groups of the other parts' spares have no rows."""
     routing, config = routings[idx], routings[idx]._config
     if not config.num_spares or len(routings) == 1:
         return 0, routing
@@ -96,7 +97,8 @@ def among_borrowed(
 
 
 def _parts_per_fetch(routing: Routing) -> int:
-    """In a fetch, an expert is a token that has a slot for each rank and part."""
+    """A fetch sends an expert as a token with a slot for each rank and part, so the limit on a
+    token's slots limits the parts."""
     config = routing._config
     most_spares = _native.MAX_EXPERTS // config.num_ranks
     return min(_native.MAX_TOP_K // config.num_ranks, most_spares // config.num_spares)
@@ -104,8 +106,8 @@ def _parts_per_fetch(routing: Routing) -> int:
 
 @usual_promotion()
 def _together(routings: Sequence[Routing]) -> Routing:
-    """Its groups are the rank's own experts, and then the spares of each part. An expert crosses
-    to a rank once, however many parts want it there."""
+    """One routing whose groups are the rank's own experts, and then the spares of each part. An
+    expert crosses to a rank once, however many parts want it there."""
     first, *others = routings
     if not others:
         return first

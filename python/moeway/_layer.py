@@ -95,7 +95,7 @@ def _named(tree: Any, name: str) -> Any:
     def name_one(x: Any) -> Any:
         if not is_quantized(x):
             return checkpoint_name(x, name)
-        # No policy should keep the zeros that carry the gradient.
+        # The carrier is only zeros, which no policy should keep.
         return dataclasses.replace(x, values=name_one(x.values), scales=name_one(x.scales))
 
     return jax.tree.map(name_one, tree, is_leaf=is_quantized)

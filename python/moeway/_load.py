@@ -20,7 +20,10 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Load:
-    """The load of some exchanges, in rows. Each expert group of each call is one exchange.
+    """How many rows each expert and each rank got, as `expert_load` reads it from routings.
+
+    An *exchange* is one call of `route` in one data-parallel replica. So 10 steps of a model with 4
+    layers and 2 replicas are 80 exchanges. `print` gives a summary, and `plot` a picture.
 
     Attributes:
         per_expert: `[exchanges, experts]`, the tokens that reached each expert. `None` in the
@@ -61,10 +64,11 @@ class Load:
         return _imbalance(self.demand if self.demand_before is None else self.demand_before)
 
     def suggested_capacity(self, *, headroom: float = 1.1, quantile: float = 1.0) -> int:
-        """A capacity for `route` that holds a share `quantile` of the exchanges, times `headroom`.
+        """A capacity for `route`: the least that would have held these exchanges, times `headroom`.
 
-        Other inputs may need more: only `capacity=None` can never overflow. With spares, ranks are
-        filled to the capacity before they lend, so this says little.
+        With `quantile=0.99`, it need hold only 99% of them. Other inputs may need more, and only
+        `capacity=None` can never overflow. With spares this says little, because a rank hands rows
+        to others only once it is full, so the busiest one's demand is about the capacity.
         """
         if not 1 <= headroom < math.inf:
             raise ValueError(f"headroom must be at least 1, not {headroom}")
@@ -178,8 +182,8 @@ def expert_load(routing: Routing | Sequence[Routing]) -> Load:
         load.plot("load.png")
 
     Args:
-        routing: The `Routing` of all devices, or a list of those of several steps. Leading axes,
-            such as `scan` adds for its layers, count as further exchanges.
+        routing: The `Routing` of all devices, or a list of those of several steps. It may have
+            leading axes, such as a `scan` over layers adds; they count as further exchanges.
     """
     routings = list(routing) if isinstance(routing, Sequence) else [routing]
     if not routings or not all(isinstance(one, Routing) for one in routings):

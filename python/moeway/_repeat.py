@@ -22,8 +22,10 @@ Round = Callable[[list[Any], jax.Array], list[jax.Array]]
 def sum_rounds(
     layer: Callable[[Any, Sequence[Routing]], Any], inputs: Any, routings: Sequence[Routing]
 ) -> Any:
-    """The sum of the pytree `layer(inputs, parts)` over the parts of the buffers that any device
-    uses. The routings are alike, and take their rounds together.
+    """Calls `layer(inputs, routings)` once for each round, and sums the pytrees that it gives.
+
+    A routing's buffer spans all the rounds that there could be, and each round gets the routings
+    of one slice of it. There are as many rounds as the busiest device needs for any routing.
 
     The first round keeps what its backward pass needs, so a call that fits computes nothing twice.
     The others keep nothing, and are computed again.
@@ -56,8 +58,8 @@ def _for_sums(dtype: Any) -> Any:
 
 
 def _fold(step: Callable[[Any, jax.Array], Any], value: Any, size: int, peak: jax.Array) -> Any:
-    """Applies `step(value, first row)` for each round after the first. It also gives the row 0,
-    in a form that makes XLA wait for the loop."""
+    """Applies `step(value, first row)` for each round after the first. It also gives a zero that
+    depends on the loop, so that a first round which starts at that row runs after the others."""
 
     def advance(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         return state[0] + size, step(state[1], state[0])

@@ -34,43 +34,54 @@ def route(
 ) -> Routing:
     """Agrees, between the ranks of `axis_name`, where every row goes. It moves no token data.
 
+        routing = moeway.route(expert_ids, num_experts=64, axis_name="ep", spares=8)
+
     Call it inside `jax.shard_map`. Like the other verbs it is a collective: every device must
     make the same calls, so a `cond` around it needs a predicate that all devices share.
 
-        routing = moeway.route(expert_ids, num_experts=64, axis_name="ep", spares=8)
-
-    A rank's buffer holds one group of rows after another. Without `spares` or `placement`, its
-    groups are its own experts.
+    A *row* is the copy of a token that goes to one expert. Each rank receives its rows in a buffer
+    of `capacity` rows, in which those of one expert lie together as a *group*. Without `spares` or
+    `placement`, a rank has one group for each expert that it owns.
 
     Args:
         expert_ids: `[tokens, top_k]` integers. Expert `e` belongs to rank `e // local_experts`.
-            A negative id means no expert, and an id repeated in one token shares one row.
-        num_experts: The experts of all ranks. The number of ranks must divide it, unless there
-            are spares or a placement; `local_experts` is then rounded up.
-        axis_name: The mesh axis, or axes, that the experts are spread over.
-        capacity: The rows of each rank's receive buffer. `None` is a size that no ids can
-            overflow: `tokens * top_k` with a spare for each local expert, else the worst case.
+            A negative id means no expert. If a token names an expert twice, it sends one row.
+        num_experts: The number of experts on all ranks together. The number of ranks must divide
+            it, unless there are spares or a placement; `local_experts` is then rounded up.
+        axis_name: The mesh axis, or tuple of axes, that the experts are spread over.
+        capacity: The number of rows in each rank's buffer. `None` is a size that no ids can
+            overflow. With a spare for each local expert, that is `tokens * top_k`. Otherwise it
+            has room for the tokens of all ranks, which at scale is far too much memory.
         capacity_factor: Sets the capacity to this many times `tokens * top_k`, rounded up, plus
-            room for alignment.
-        spares: Further groups on each rank. A rank that would overflow hands rows to the spare
-            groups of ranks with room, and `fetch_experts` brings them the parameters.
+            room for alignment. With 1.25, a rank can take a quarter more than an even share.
+        spares: The number of further groups on each rank. A rank that would overflow hands rows to
+            the spare groups of ranks with room. Call `fetch_experts` to bring those groups their
+            experts' parameters.
         placement: `[ranks, groups]` integers, the same on every rank: the expert of each group,
-            or -1. The replicas of an expert share its rows evenly. It may be traced.
-        alignment: Each group's rows are padded to a multiple of this.
-        layout: `"expert"` gives a row per token and expert, ordered by group, source rank and
-            token. `"rank"` gives a row per token and destination rank.
-        on_overflow: `"error"` raises when a rank needs more than `capacity` rows. `"trim"` cuts
-            the fullest groups, and within a group the ranks that send most. `"drop"` keeps the
-            first rows in the order above, so the last groups lose all of theirs.
-        priority: `[tokens, top_k]` numbers. Of the rows that one rank sends to one group,
-            `"trim"` cuts those of lowest priority. `None` cuts the latest tokens.
-        on_error: `"flag"` raises nothing when the program runs. A bad id counts as no expert, an
-            overflow is trimmed, and `Routing.ok` is false.
-        rounding: `"once"` brings every row back to its token, and rounds the sum once. With
-            `"twice"` each rank first sums and rounds the rows that it holds of a token, so one row
-            comes back from each rank. It holds for `combine`, and for the gradient of `dispatch`.
+            or -1. An expert that appears several times shares its rows evenly between those
+            groups. It may be traced, so changing it needs no compilation.
+        alignment: Each group's rows are padded to a multiple of this, for kernels that need it.
+        layout: `"expert"` gives a row for each token and expert, ordered by group, then by the
+            rank that sent it, then by token. `"rank"` sends a token to a rank only once, however
+            many of its experts are there, and has no groups.
+        on_overflow: What happens when a rank needs more than `capacity` rows. `"error"` raises.
+            `"trim"` drops rows fairly: from the fullest groups, and within a group from the ranks
+            that send most. `"drop"` keeps the rows that come first in the buffer, so the last
+            groups lose all of theirs.
+        priority: `[tokens, top_k]` numbers, such as the router's weights. Of the rows that one
+            rank sends to one group, `"trim"` drops those of the lowest priority first. With
+            `None` it drops the latest tokens first.
+        on_error: With `"flag"`, nothing is raised when the program runs. A bad id counts as no
+            expert, an overflow is trimmed, and `Routing.ok` is false.
+        rounding: With `"once"`, every row comes back to its token, and the sum is rounded once.
+            With `"twice"`, each rank first sums and rounds the rows that it holds of a token, so
+            that only one comes back from it. This applies to `combine`, and to the gradient of
+            `dispatch`.
         backend: `"native"` is moeway's own kernels, which `"auto"` picks wherever they can serve.
             Elsewhere it picks `"xla"`, which gives the same results from XLA's collectives.
+
+    Returns:
+        The `Routing` that the other verbs take.
 
     Raises:
         jax.errors.JaxRuntimeError: When the program runs, for an overflow, an id of `num_experts`
@@ -122,12 +133,14 @@ def route(
 def _routing_of(config: Config, ids: jax.Array, *results: jax.Array) -> Routing:
     group_sizes, num_rows, demand, source, expert, slots = results[:6]
     group_experts, expert_demand, ok, maker, loans, peak = results[6:]
+    # Under a vmap with `spmd_axis_name`, JAX 0.9.1 can compare an array with no constant.
+    kept = jnp.abs(rows := slots[..., 1]) == rows
     has_groups = config.layout == "expert"
     return Routing(
         group_sizes=group_sizes if has_groups else None,
         num_rows=num_rows,
         demand=demand,
-        kept=split_like(slots[..., 1] >= 0, ids),
+        kept=split_like(kept, ids),
         source=source,
         expert=expert if has_groups else None,
         _slots=slots,

@@ -13,23 +13,31 @@ from moeway._config import Config
 class Routing:
     """Where every row of one exchange goes, as one rank sees it.
 
-    It is a pytree that holds all the state: it can be reused, many can be in flight, and it can
-    leave and re-enter `jit` and `shard_map` under the same mesh and spec, since every leaf is
-    sharded on its first axis. Its arrays are for reading; to change the routing, call `route`.
-    It knows which rank made it, and using it on another is an error.
+    `route` makes one, and the other verbs take it. It is a pytree that holds all the state, so
+    you can use one for several calls, and keep many at once. Its arrays are for reading; to change
+    the routing, call `route` again.
+
+    It can leave a `shard_map` and enter another. Give it one spec that splits the first axis, such
+    as `P("ep")`, and use the same mesh and spec both times. It knows which rank made it, so using
+    it on another rank is an error.
 
     Attributes:
-        group_sizes: `[groups]` int32, each group's rows after drops, with alignment rows. It
-            feeds `jax.lax.ragged_dot`. `None` in the rank layout.
-        num_rows: `[1]` int32, the rows in use.
-        demand: `[1]` int32, the rows that this rank would need so as to drop nothing.
-        kept: `[tokens, top_k]` bool, this rank's slots that reach an expert.
-        source: `[capacity]` int32, `source_rank * tokens + token` of each row, -1 for padding.
-        expert: `[capacity]` int32, each row's group, -1 for padding. `None` in the rank layout.
-        group_experts: `[groups]` int32, the expert of each group, or -1. `None` in the rank layout.
+        group_sizes: `[groups]` int32, the number of rows in each group, after drops and with the
+            padding for `alignment`. Pass it to `grouped_matmul` or `jax.lax.ragged_dot`.
+        num_rows: `[1]` int32, the number of rows in use.
+        demand: `[1]` int32, the capacity that this rank would need so as to drop nothing.
+        kept: `[tokens, top_k]` bool, which of this rank's `expert_ids` reach their expert.
+        source: `[capacity]` int32, where each row came from, as `source_rank * tokens + token`,
+            or -1 for padding.
+        expert: `[capacity]` int32, each row's group, or -1 for padding. It indexes this rank's
+            parameters, so `bias[routing.expert]` is each row's bias.
+        group_experts: `[groups]` int32, which of the model's experts each group is, or -1.
         expert_demand: `[experts]` int32, the rows that all ranks asked of each expert, before drops
-            and balancing. It is the same on every rank. `None` in the rank layout.
+            and balancing. It is the same on every rank.
         ok: `[1]` bool, false on every device after a fault that was not raised.
+
+    With `layout="rank"` there are no groups, so `group_sizes`, `expert`, `group_experts` and
+    `expert_demand` are `None`.
     """
 
     group_sizes: jax.Array | None

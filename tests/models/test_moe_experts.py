@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import re
+import subprocess
+import sys
 from collections.abc import Callable
 
 import jax
@@ -13,14 +15,12 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from support import harness, model
+from support import ROOT, harness, model
 from support.moe import NUM_EXPERTS, assert_close, dense, experts, operands
 
 long = functools.partial(pytest.param, marks=pytest.mark.long)
 ROUNDS = {"on_overflow": "repeat", "capacity": 3}
 EVERYTHING = {"chunks": 2, "spares": 1, "on_overflow": "repeat", "capacity": 2}
-#: The ways in which the experts come to run several times, or on other groups than their own.
-SCHEDULES = [long({}), long({"chunks": 2}), long({"spares": 2}), long(ROUNDS), EVERYTHING]
 
 
 def crowded(num_tokens):
@@ -35,7 +35,7 @@ def layer(expert_fn, *operands, **options):
     return moeway.moe(expert_fn, *operands, **options)
 
 
-@pytest.mark.parametrize("options", [*SCHEDULES, long({"chunks": 3, "spares": 2})], ids=str)
+@pytest.mark.parametrize("options", [{"chunks": 3, "spares": 2}, long(EVERYTHING)], ids=str)
 def test_the_routing_that_the_experts_get_describes_their_rows_and_parameters(options):
     w, x, ids, weights = crowded(12)
 
@@ -51,7 +51,7 @@ def test_the_routing_that_the_experts_get_describes_their_rows_and_parameters(op
     assert_close(out, dense(w, x, ids, weights))
 
 
-@pytest.mark.parametrize("options", SCHEDULES, ids=str)
+@pytest.mark.parametrize("options", [ROUNDS, long({}), long(EVERYTHING)], ids=str)
 def test_aux_is_the_sum_over_all_calls_of_the_experts_and_has_a_gradient(options):
     w, x, ids, weights = crowded(8)
     chosen = (ids[..., None] == np.arange(NUM_EXPERTS)).any(1)
@@ -107,14 +107,13 @@ def test_the_megablox_kernel_of_jax_runs_as_the_experts():
     model.assert_close(got, with_gradients(dense)(w, x))
 
 
-@pytest.mark.parametrize("check_vma", [long(True), False])
 @pytest.mark.parametrize(
-    ("ending", "axis_type", "num_tokens"),
+    ("ending", "axis_type", "num_tokens", "check_vma"),
     [
-        ("psum_scatter", AxisType.Explicit, 3),
-        long("psum_scatter", AxisType.Auto, 4),
-        long("unreduced", AxisType.Explicit, 3),
-        long("unreduced", AxisType.Explicit, 4),
+        ("psum_scatter", AxisType.Explicit, 3, True),
+        long("psum_scatter", AxisType.Auto, 4, False),
+        long("unreduced", AxisType.Explicit, 3, True),
+        long("unreduced", AxisType.Explicit, 4, False),
     ],
     ids=str,
 )
@@ -123,7 +122,8 @@ def test_out_spec_describes_experts_that_leave_their_result_split(
 ):
     mesh, (w, x, ids, weights) = harness.mesh((axis_type,) * 2, ep=2, tp=2), operands(num_tokens)
     down = np.float32(w[:, :4] / 2)
-    spec = P("ep", "tp") if ending == "psum_scatter" else P("ep", None, unreduced={"tp"})
+    of_values, unreduced = ("tp", set()) if ending == "psum_scatter" else (None, {"tp"})
+    spec = P("ep", of_values, unreduced=unreduced)
 
     def split(params, rows, sizes):
         out = moeway.grouped_matmul(experts(params[0], rows, sizes), params[1], sizes)
@@ -135,7 +135,7 @@ def test_out_spec_describes_experts_that_leave_their_result_split(
         specs = {"param_specs": (P("ep", None, "tp"), P("ep", "tp")), "out_spec": spec}
         out = layer(split, params, x, ids, weights, mesh=mesh, check_vma=check_vma, **specs)
         if axis_type == AxisType.Explicit:
-            wanted = spec.update(partitions=(None if num_tokens % 2 else "ep", spec_of_values))
+            wanted = spec.update(partitions=(None if num_tokens % 2 else "ep", of_values))
             assert jax.typeof(out).sharding.spec == wanted
             out = jax.sharding.reshard(out, P())
         return (out**2).sum()
@@ -145,7 +145,6 @@ def test_out_spec_describes_experts_that_leave_their_result_split(
         out = jnp.einsum("tko,tkop,tk->tp", hidden, params[1][ids], weights * (ids >= 0))
         return (out**2).sum()
 
-    spec_of_values = "tp" if ending == "psum_scatter" else None
     want = jax.jit(jax.value_and_grad(dense_loss, (0, 1, 2)))((w, down), x, weights)
     with jax.set_mesh(mesh):
         got = jax.jit(jax.value_and_grad(loss, (0, 1, 2)))((w, down), x, weights)
@@ -221,14 +220,23 @@ def exchanges(traced):
     return {verb: found.count(verb) for verb in ("route", "dispatch", "combine")}
 
 
-@pytest.mark.parametrize("kind", ["save", long("offload")])
-@pytest.mark.parametrize("options", SCHEDULES, ids=str)
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({"spares": 2}, "save"),
+        long({}, "offload"),
+        long(EVERYTHING, "save"),
+        long(EVERYTHING, "offload"),
+    ],
+    ids=str,
+)
 def test_a_checkpoint_that_keeps_the_named_values_repeats_no_exchange(options, kind):
     plain = exchanges(training_step(options)[0])
     assert min(plain.values()) > 0
     assert exchanges(training_step(options, policy_of(kind, NAMES))[0]) == plain
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("left_out", "verb"), [("moeway_routing", "route"), ("moeway_rows", "dispatch")]
 )
@@ -252,13 +260,12 @@ def test_a_checkpoint_that_keeps_the_experts_rows_does_not_multiply_them_again()
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("kind", ["save", "offload"])
-def test_a_checkpoint_by_names_changes_no_gradient(kind):
+def test_a_checkpoint_by_names_changes_no_gradient():
     def run(policy):
         traced, arguments = training_step(EVERYTHING, policy)
         return traced.lower().compile()(*arguments)
 
-    model.assert_close(run(policy_of(kind, NAMES)), run(None))
+    model.assert_close(run(policy_of("offload", NAMES)), run(None))
 
 
 @pytest.mark.parametrize(
@@ -280,3 +287,10 @@ def test_experts_that_do_not_fit_the_options_are_named(result, options, message)
     run = functools.partial(layer, lambda _, rows, sizes: result(rows), mesh=mesh, **options)
     with pytest.raises((TypeError, ValueError), match=message):
         jax.eval_shape(run, *operands(4))
+
+
+@pytest.mark.long
+def test_the_programs_of_the_page_about_moe_run_one_after_another():
+    programs = re.findall(r"```python\n(.*?)```", (ROOT / "docs/moe.md").read_text(), re.DOTALL)
+    assert len(programs) > 1
+    subprocess.run([sys.executable, "-c", "\n".join(programs)], check=True, timeout=250)

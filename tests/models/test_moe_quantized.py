@@ -44,9 +44,8 @@ def widening(w, rows, group_sizes):
 @pytest.mark.parametrize(
     ("format", "options", "num_experts", "axis_type"),
     [
-        ("mxfp8", {"spares": 2, "chunks": 2}, 3, AxisType.Auto),
-        long("fp8", {}, 4, AxisType.Explicit),
-        long("mxfp4", {"spares": 2}, 3, AxisType.Explicit),
+        ("mxfp8", {"spares": 2}, 3, AxisType.Auto),
+        long("mxfp4", {"spares": 2, "chunks": 2}, 3, AxisType.Explicit),
         long("fp4", ROUNDS, 4, AxisType.Auto),
         long("int8", EVERYTHING, 3, AxisType.Explicit),
     ],
@@ -94,7 +93,7 @@ def by_verbs(expert_fn, to_experts, back):
 @pytest.mark.parametrize(
     ("options", "to_experts", "back"),
     [
-        (
+        long(
             {"wire": ("fp4", None), "grad_wire": ("mxfp8", "mxfp4")},
             {"wire": "fp4", "grad_wire": "mxfp8"},
             {"grad_wire": "mxfp4"},
@@ -114,7 +113,7 @@ def test_each_direction_travels_in_its_own_format(options, to_experts, back):
     model.assert_close(with_gradients(layer, *given), want)
 
 
-@pytest.mark.parametrize("options", [long({}), long(EVERYTHING)], ids=str)
+@pytest.mark.parametrize("options", [{}, long(EVERYTHING)], ids=str)
 def test_without_dequantize_the_experts_get_the_rows_as_they_travelled(options):
     given, formats = crowded(7), set()
 

@@ -34,7 +34,7 @@ SPECS = {
 AROUNDS = ["jit", "unchecked", "vmap", "stages", "shared", "spmd", "nested", "partial"]
 AROUNDS += ["nested-unchecked", "spmd-unchecked"]
 EVERYTHING = {"chunks": 2, "spares": 1, "on_overflow": "repeat", "capacity": 3}
-QUICK = ["verbs-explicit-split-stages", "moe-explicit-reduced-x-jit"]
+QUICK = ["verbs-explicit-split-stages"]
 LONG = [
     "verbs-auto-replicated-jit",
     "verbs-auto-split-spmd",
@@ -48,6 +48,7 @@ LONG = [
     "moe-explicit-split-stages",
     "moe-explicit-replicated-nested",
     "moe-explicit-reduced-w-unchecked",
+    "moe-explicit-reduced-x-jit",
     "moe-explicit-unreduced-x-jit",
     "moe-mixed-replicated-vmap",
     "everything-explicit-split-stages",
