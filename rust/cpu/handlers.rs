@@ -13,7 +13,8 @@ use parking_lot::Mutex;
 
 use super::exchange::matcher::{self, Failure, Matcher, Site};
 use super::exchange::{Exchange, Part};
-use super::kernels::grouped::grouped_matmul;
+use super::kernels::element::Isa;
+use super::kernels::grouped::{Form, grouped_matmul};
 use super::kernels::wire;
 use super::lobby::{Arrival, Lobby, Party};
 use super::settle;
@@ -42,9 +43,15 @@ pub fn targets() -> Vec<Target> {
     let verbs = verb_targets!("moeway_", Memory::Host, serve);
     let check = target!("moeway_check", Memory::Host, Verb::Route.name(), check);
     let product = target!("moeway_grouped_matmul", Memory::Host, PRODUCT, multiply);
+    let any_product = target!(
+        "moeway_grouped_product",
+        Memory::Host,
+        PRODUCT,
+        multiply_any
+    );
     let after = target!("moeway_after", Memory::Host, "moeway.meanwhile", after);
     let quantize = target!("moeway_quantize", Memory::Host, "moeway.dispatch", quantize);
-    [&verbs[..], &[check, product, after, quantize]].concat()
+    [&verbs[..], &[check, product, any_product, after, quantize]].concat()
 }
 
 fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
@@ -53,7 +60,14 @@ fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
 
 fn multiply(mut call: Call<'_>) -> Result<()> {
     let (operands, mut results) = call.tensors()?;
-    grouped_matmul(&operands, &mut results)
+    grouped_matmul(Isa::detect(), &Form::default(), &operands, &mut results)
+}
+
+/// The product or one of its gradients, as the attributes say.
+fn multiply_any(mut call: Call<'_>) -> Result<()> {
+    let form = Form::new(|name| call.int32s(name))?;
+    let (operands, mut results) = call.tensors()?;
+    grouped_matmul(Isa::detect(), &form, &operands, &mut results)
 }
 
 fn quantize(mut call: Call<'_>) -> Result<()> {

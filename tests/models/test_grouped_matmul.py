@@ -1,4 +1,4 @@
-"""`moeway.grouped_matmul`: its two ways on the CPU, its kernels for GPUs, and `ragged_dot`."""
+"""`moeway.grouped_matmul`: its ways on the CPU, its kernels for GPUs, and `ragged_dot`."""
 
 import functools
 
@@ -9,15 +9,17 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from moeway import _grouped, _grouped_kernels
+from moeway._grouped import kernels, ways
 from support import harness, inputs
-
-
-def groups(sizes, num_rows):
-    """`[rows, groups]`: whether each row is in each group."""
-    ends = np.cumsum(np.maximum(sizes, 0))
-    rows = np.arange(num_rows)[:, None]
-    return (ends - np.maximum(sizes, 0) <= rows) & (rows < ends)
+from support.grouped import (
+    HAS_KERNELS,
+    groups,
+    needs_kernels,
+    reference,
+    through_kernels,
+    through_ragged_dot,
+    through_tiles,
+)
 
 
 def operands(num_rows, num_inputs, num_outputs, dtypes=("float32", "float32")):
@@ -31,28 +33,12 @@ def with_gradients(rows, weights, cotangent, sizes):
     return out, *pull_back(cotangent)
 
 
-def through(way, rows, weights, cotangent, sizes):
-    product = functools.partial(way, sizes)
-    return (
-        product(rows, weights, "out", cotangent.dtype),
-        product(cotangent, weights, "rows", rows.dtype),
-        product(rows, cotangent, "weights", weights.dtype),
-    )
-
-
-through_ragged_dot = functools.partial(through, _grouped._by_ragged_dot)
-through_kernels = functools.partial(
-    through, functools.partial(_grouped._by_kernels, interpret=True)
-)
-HAS_KERNELS = jax.__version_info__ < _grouped._GROUPS_ON_GPUS
-needs_kernels = pytest.mark.skipif(not HAS_KERNELS, reason="this JAX has a grouped product")
-
-
 @pytest.mark.parametrize(
     ("program", "shape", "dtypes"),
     [
         (with_gradients, (300, 5, 7), ("float32", "float32")),
         (with_gradients, (150, 3, 2), ("bfloat16", "bfloat16")),
+        (through_tiles, (300, 5, 7), ("bfloat16", "bfloat16")),
         (with_gradients, (12, 19, 530), ("float32", "bfloat16")),
         (through_ragged_dot, (40, 5, 7), ("float16", "float32")),
         pytest.param(through_kernels, (300, 40, 130), ("float32", "bfloat16"), marks=needs_kernels),
@@ -71,16 +57,21 @@ def test_the_product_and_its_gradients_ignore_the_rows_after_the_groups(program,
         )
         with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
             results = run(next(spoiled), weights, next(spoiled), sizes)
-        r, w, c = (x.astype(np.float64) for x in (rows, weights, cotangent))
-        wanted = (
-            np.einsum("rg,ri,gio->ro", member, r, w).astype(cotangent.dtype),
-            np.einsum("rg,ro,gio->ri", member, c, w).astype(rows.dtype),
-            np.einsum("rg,ri,ro->gio", member, r, c).astype(weights.dtype),
-        )
-        for got, want in zip(results, wanted, strict=True):
-            assert got.dtype == want.dtype
+        wanted = reference(rows, weights, cotangent, sizes)
+        for got, want, like in zip(results, wanted, (cotangent, rows, weights), strict=True):
+            assert got.dtype == like.dtype
             got, want, eps = np.float64(got), np.float64(want), float(jnp.finfo(got.dtype).eps)
             np.testing.assert_allclose(got, want, atol=max(eps, 1e-5) * np.abs(want).max())
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_group_may_span_several_of_the_cpus_blocks_along_every_axis(dtype):
+    (rows, weights), sizes = operands(600, 531, 290, (dtype, dtype)), np.int32([547, 1, 50])
+    cotangent = inputs.normal(np.random.default_rng(1), (600, 290), dtype)
+    with jax.enable_x64(), jax.default_matmul_precision("highest"):
+        results = jax.jit(with_gradients)(rows, weights, cotangent, sizes)
+    for got, want in zip(results, reference(rows, weights, cotangent, sizes), strict=True):
+        np.testing.assert_allclose(got, want, atol=4000 * np.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
@@ -127,8 +118,80 @@ def test_mesh_axes_may_be_left_to_xla():
 def test_the_weights_are_not_copied():
     rows, weights = np.ones((4096, 128), jnp.bfloat16), np.ones((64, 128, 128), jnp.bfloat16)
     program = jax.jit(moeway.grouped_matmul).lower(rows, weights, np.ones(64, np.int32)).compile()
-    # The loop's own form of the result is as large as the rows.
-    assert program.memory_analysis().temp_size_in_bytes < rows.nbytes + weights.nbytes / 2
+    assert program.memory_analysis().temp_size_in_bytes < weights.nbytes / 64
+
+
+@pytest.mark.cpu
+def test_a_rows_bits_do_not_depend_on_the_size_of_its_group():
+    rows, weights = operands(40, 300, 70, ("float32", "bfloat16"))
+    product = jax.jit(moeway.grouped_matmul)
+    among_many = product(rows, weights, np.int32([40, 0, 0]))
+    for size in 1, 2, 5, 13:
+        among_few = product(rows, weights, np.int32([size, 0, 0]))
+        np.testing.assert_array_equal(np.asarray(among_few)[:size], np.asarray(among_many)[:size])
+
+
+@pytest.mark.cpu
+def test_a_product_of_many_rows_is_exported_without_a_custom_call():
+    arguments = *operands(200, 3, 2), np.ones((200, 2), np.float32), np.int32([90, 0, 100])
+    exported = jax.export.export(jax.jit(with_gradients))(*arguments)
+    for got, want in zip(exported.call(*arguments), reference(*arguments), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-4)
+
+
+@pytest.mark.cpu
+def test_the_target_that_older_programs_call_still_multiplies():
+    (rows, weights), sizes = operands(20, 9, 40, ("float32", "bfloat16")), np.int32([3, 0, 15])
+    call = jax.ffi.ffi_call("moeway_grouped_matmul", jax.ShapeDtypeStruct((20, 40), "float32"))
+    want = reference(rows, weights, np.zeros((20, 40)), sizes)[0]
+    np.testing.assert_allclose(call(sizes, rows, weights), want, atol=1e-5)
+
+
+@pytest.mark.parametrize("way", ["natively", "by_ragged_dot", "by_tiles"])
+def test_a_wider_result_is_not_rounded_to_the_operands_dtype(way):
+    (rows, weights), sizes = operands(6, 40, 5, ("bfloat16", "bfloat16")), np.int32([1, 2, 3])
+    product = functools.partial(getattr(ways, way), gives="out", dtype=np.dtype("float32"))
+    want = reference(rows, weights, np.zeros((6, 5)), sizes)[0]
+    np.testing.assert_allclose(jax.jit(product)(sizes, rows, weights), want, atol=1e-5)
+
+
+def test_the_gradients_keep_their_dtypes_under_a_preferred_element_type():
+    (rows, weights), sizes = operands(6, 4, 5, ("bfloat16", "float16")), np.int32([1, 2, 3])
+
+    def dtypes(preferred):
+        def both(*xs):
+            out, pull_back = jax.vjp(
+                lambda *xs: moeway.grouped_matmul(*xs, sizes, preferred_element_type=preferred), *xs
+            )
+            return out, *pull_back(out)
+
+        return [x.dtype.name for x in jax.eval_shape(both, rows, weights)]
+
+    assert dtypes(None) == ["float32", "bfloat16", "float16"]
+    assert dtypes(jnp.float16) == ["float16", "bfloat16", "float16"]
+
+
+@pytest.mark.parametrize("platform", ["tpu", pytest.param("rocm", marks=needs_kernels)])
+def test_a_precision_reaches_the_product_and_both_gradients(platform, monkeypatch):
+    (rows, weights), sizes, seen = operands(16, 16, 16), np.int32([1, 2, 3]), []
+    way = "by_kernels" if platform == "rocm" else "by_ragged_dot"
+    product = getattr(ways, way)
+
+    def watched(*operands, **options):
+        seen.append(str(jax.make_jaxpr(functools.partial(product, **options))(*operands)))
+        return product(*operands, **options)
+
+    def num_highest(precision):
+        def loss(*xs):
+            return moeway.grouped_matmul(*xs, sizes, precision=precision).sum()
+
+        seen.clear()
+        traced = jax.jit(jax.value_and_grad(loss, (0, 1))).trace(rows, weights)
+        traced.lower(lowering_platforms=(platform,))
+        return sum("HIGHEST" in program for program in seen)
+
+    monkeypatch.setattr(ways, way, watched)
+    assert (num_highest(None), num_highest("highest")) == (0, 3)
 
 
 def test_empty_operands_give_zeros():
@@ -145,17 +208,15 @@ def test_the_kernels_do_little_more_than_the_useful_work(monkeypatch):
     """The groups are the reference job's on 8 ranks, in the default capacity. Blocks divide its
     widths, so narrow matrices waste the same share."""
 
-    def counted(left, right, dot=_grouped_kernels._dot):
+    def counted(left, right, *options, dot=kernels._dot):
         jax.debug.callback(lambda: work.append(left.size * right.shape[1]))
-        return dot(left, right)
+        return dot(left, right, *options)
 
-    monkeypatch.setattr(_grouped_kernels, "_dot", counted)
+    monkeypatch.setattr(kernels, "_dot", counted)
     rows, weights = np.ones((8192, 16), jnp.bfloat16), np.ones((32, 16, 16), jnp.bfloat16)
     rng, work = np.random.default_rng(0), []
     programs = [
-        jax.jit(
-            functools.partial(_grouped._by_kernels, gives=gives, dtype=rows.dtype, interpret=True)
-        )
+        jax.jit(functools.partial(ways.by_kernels, gives=gives, dtype=rows.dtype, interpret=True))
         for gives in ("out", "weights")
     ]
     # Training has groups of 1,024 rows, of which six stand for all. Decoding has groups of 32.
@@ -199,6 +260,10 @@ def test_mistakes_are_named():
         moeway.grouped_matmul(rows, weights, np.float32(sizes))
     with pytest.raises(TypeError, match="weights must be float16"):
         moeway.grouped_matmul(rows, np.int32(weights), sizes)
+    with pytest.raises(TypeError, match=r"preferred_element_type must be float16.*not int32"):
+        moeway.grouped_matmul(rows, weights, sizes, preferred_element_type=np.int32)
+    with pytest.raises(ValueError, match=r"(?i)precision"):
+        moeway.grouped_matmul(rows, weights, sizes, precision="best")
     wrong_result = jax.ffi.ffi_call(
         "moeway_grouped_matmul", jax.ShapeDtypeStruct((5, 2), "float32")
     )

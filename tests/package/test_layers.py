@@ -35,7 +35,7 @@ PYTHON = [
     "_backends/gpu",
     "_backends",
     "_routing _checks _batching _primitives _quantized",
-    "_capacity _specs _sharding _placement _overlap _payloads _grouped_kernels",
+    "_capacity _specs _sharding _placement _overlap _payloads",
     "_route _verbs _repeat _chunks _grouped _load _export _startup",
     "_params _tokens _layer",
     "_moe",

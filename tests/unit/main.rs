@@ -6,6 +6,7 @@ mod doorbell;
 mod exchange;
 mod fake_xla;
 mod ffi;
+mod grouped;
 mod heap;
 mod kernels;
 mod launch;

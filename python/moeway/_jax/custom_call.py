@@ -25,11 +25,13 @@ def custom_call(
     attributes: Mapping[str, Sequence[int]] | None = None,
     aliases: Mapping[int, int] | None = None,
     has_side_effect: bool = False,
+    shown_as: str | None = None,
 ) -> list[jax.Array]:
     """Calls a handler from within a lowering rule. `config` and `attributes` become int32 arrays,
-    and `aliases` maps each operand that is written in place to its result."""
+    and `aliases` maps each operand that is written in place to its result. A profile names the
+    call `shown_as`, or else `target`."""
     named = {**({} if config is None else {"config": config}), **(attributes or {})}
-    return _primitive(target).bind(
+    return _primitive(target, shown_as or target).bind(
         *operands,
         results=tuple((result.shape, result.dtype) for result in results),
         attributes=tuple((name, tuple(map(int, words))) for name, words in named.items()),
@@ -39,7 +41,7 @@ def custom_call(
 
 
 @functools.cache
-def _primitive(target: str) -> Primitive:
+def _primitive(target: str, shown_as: str) -> Primitive:
     def types(first: Any, *_: Any, results: Any, **params: Any) -> list[Any]:
         return [like(first, *result) for result in results]
 
@@ -51,7 +53,7 @@ def _primitive(target: str) -> Primitive:
         )
         return rule(ctx, *operands, **{name: np.int32(words) for name, words in attributes})
 
-    primitive = Primitive(target)
+    primitive = Primitive(shown_as)
     primitive.multiple_results = True
     primitive.def_abstract_eval(types)
     mlir.register_lowering(primitive, lower)

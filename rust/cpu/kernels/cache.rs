@@ -16,8 +16,15 @@ pub fn prefetch_after<T>(tile: &[T]) {
 /// Starts to fetch as many bytes as `tile` has, from `distance` bytes further on.
 #[inline(always)]
 pub fn prefetch_from<T>(tile: &[T], distance: usize) {
-    for offset in (0..size_of_val(tile)).step_by(LINE) {
-        let _ahead = tile.as_ptr().wrapping_byte_add(distance + offset);
+    let start = tile.as_ptr().wrapping_byte_add(distance);
+    prefetch(start.cast(), size_of_val(tile));
+}
+
+/// Starts to fetch `num_bytes` from `start` on, which may be any address.
+#[inline(always)]
+pub fn prefetch(start: *const u8, num_bytes: usize) {
+    for offset in (0..num_bytes).step_by(LINE) {
+        let _ahead = start.wrapping_add(offset);
         #[cfg(target_arch = "x86_64")]
         // SAFETY: a prefetch reads nothing and cannot fault, whatever the address.
         unsafe {

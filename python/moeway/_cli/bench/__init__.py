@@ -20,6 +20,7 @@ CASES = {
     "scale": ("moeway._cli.bench.scale", "bytes, memory and planning time for up to 256 ranks"),
     "memory": ("moeway._cli.bench.memory", "the temporaries of DeepSeek-V3's layer on 64 ranks"),
     "balance": ("moeway._cli.bench.balance", "skewed routings with each way to bound memory"),
+    "grouped": ("moeway._cli.bench.grouped", "grouped_matmul beside XLA, and with 8-bit weights"),
     "gpu": ("moeway._cli.bench.gpu", "each verb on the AMD GPUs, in GB/s and µs"),
 }
 

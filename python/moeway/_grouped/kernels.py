@@ -14,6 +14,8 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton
 
+from moeway._grouped.blocks import load, store, stored
+from moeway._grouped.operands import Operand, common_dtype
 from moeway._jax.compat import result_like
 
 #: The heights of the blocks in which a tile's rows are multiplied; it takes the first that covers
@@ -27,28 +29,34 @@ _LEAST = 16
 _MAX_GRID = 65_535
 
 
-def can_multiply(rows: jax.Array, other: jax.Array, num_groups: int) -> bool:
+def can_multiply(
+    rows: Operand, other: Operand, num_groups: int, dtype: np.dtype, precision: Any
+) -> bool:
     """Whether the kernels take operands of these types."""
     num_across = pl.cdiv(max(*rows.shape[1:], *other.shape[1:]), _COLUMNS)
-    num_programs = (len(rows) // _TILE_ROWS + num_groups + 1) * num_across
-    fits = max(num_groups, num_across) <= _MAX_GRID and max(len(rows), num_programs) < 2**30
-    is_empty = 0 in (rows.size, other.size, num_groups)
-    return fits and not is_empty and np.float64 not in (rows.dtype, other.dtype)
+    num_programs = (rows.shape[0] // _TILE_ROWS + num_groups + 1) * num_across
+    fits = max(num_groups, num_across) <= _MAX_GRID and max(rows.shape[0], num_programs) < 2**30
+    is_empty = 0 in (*rows.shape, *other.shape, num_groups)
+    is_double = np.float64 in (rows.dtype, other.dtype, dtype)
+    # Triton lacks some of the algorithms that XLA has.
+    names_algorithm = precision is not None and not isinstance(precision, tuple)
+    return fits and not (is_empty or is_double or names_algorithm)
 
 
 def by_groups(
     begins: jax.Array,
     ends: jax.Array,
-    rows: jax.Array,
-    weights: jax.Array,
+    rows: Operand,
+    weights: Operand,
     dtype: np.dtype,
     *,
     transposed: bool,
-    interpret: bool = False,
+    precision: Any,
+    interpret: bool,
 ) -> jax.Array:
     """Each group's rows times its matrix, or that matrix's transpose; then rows of zeros."""
     (num_rows, depth), width = rows.shape, weights.shape[1 if transposed else 2]
-    common = jnp.promote_types(rows.dtype, weights.dtype)
+    common = common_dtype(rows, weights)
     columns, step = _block(width, _COLUMNS), _block(depth, _STEP_BYTES // common.itemsize)
     num_across = pl.cdiv(width, columns)
 
@@ -64,18 +72,18 @@ def by_groups(
             def add(idx: jax.Array, totals: list[jax.Array]) -> list[jax.Array]:
                 inner = idx * step + _iota(step)
                 if transposed:
-                    matrix = _load(weights, outer, width, inner, depth, group).T
+                    matrix = load(weights, outer, width, inner, depth, group).T
                 else:
-                    matrix = _load(weights, inner, depth, outer, width, group)
+                    matrix = load(weights, inner, depth, outer, width, group)
                 return [
-                    total + _dot(_load(rows, block, end, inner, depth), matrix)
+                    total + _dot(load(rows, block, end, inner, depth), matrix, common, precision)
                     for block, total in zip(blocks, totals, strict=True)
                 ]
 
             zeros = [jnp.zeros((size, columns), jnp.float32) for size in heights]
             totals = jax.lax.fori_loop(np.int32(0), np.int32(pl.cdiv(depth, step)), add, zeros)
             for block, total in zip(blocks, totals, strict=True):
-                _store(out, total, block, end, outer, width)
+                store(out, total, block, end, outer, width)
 
         is_group, fewest = group < len(begins), 1
         for heights in _HEIGHTS:
@@ -86,7 +94,7 @@ def by_groups(
         @pl.when(~is_group & (first < end))
         def _() -> None:
             zeros = jnp.zeros((_TILE_ROWS, columns), jnp.float32)
-            _store(out, zeros, first + _iota(_TILE_ROWS), end, outer, width)
+            store(out, zeros, first + _iota(_TILE_ROWS), end, outer, width)
 
     tiles = _tiles(begins, ends, num_rows)
     grid = (tiles.shape[1] * num_across,)
@@ -96,16 +104,18 @@ def by_groups(
 def over_groups(
     begins: jax.Array,
     ends: jax.Array,
-    left: jax.Array,
-    right: jax.Array,
+    left: Operand,
+    right: Operand,
     dtype: np.dtype,
     *,
-    interpret: bool = False,
+    precision: Any,
+    interpret: bool,
 ) -> jax.Array:
     """For each group, the transpose of its rows of `left` times its rows of `right`."""
     height, width = left.shape[1], right.shape[1]
     lines, columns = _block(height, _COLUMNS), _block(width, _COLUMNS)
-    step = _STEP_BYTES // jnp.promote_types(left.dtype, right.dtype).itemsize
+    common = common_dtype(left, right)
+    step = _STEP_BYTES // common.itemsize
 
     def kernel(bounds: Any, left: Any, right: Any, out: Any) -> None:
         group = pl.program_id(2)
@@ -115,8 +125,8 @@ def over_groups(
 
         def add(start: jax.Array, size: int, idx: jax.Array, total: jax.Array) -> jax.Array:
             block = start + idx * size + _iota(size)
-            ours = _load(left, block, end, down, height)
-            return total + _dot(ours.T, _load(right, block, end, across, width))
+            ours = load(left, block, end, down, height)
+            return total + _dot(ours.T, load(right, block, end, across, width), common, precision)
 
         num_whole = jax.lax.div(end - first, np.int32(step))
         rest = first + num_whole * step
@@ -126,7 +136,7 @@ def over_groups(
             total = jax.lax.fori_loop(
                 np.int32(0), count, functools.partial(add, start, size), total
             )
-        _store(out, total, down, height, across, width, group)
+        store(out, total, down, height, across, width, group)
 
     grid = pl.cdiv(width, columns), pl.cdiv(height, lines), len(begins)
     call = _call(kernel, grid, (len(begins), height, width), dtype, interpret)
@@ -153,15 +163,15 @@ def _call(
     dtype: np.dtype,
     interpret: bool,
 ) -> Callable[..., jax.Array]:
-    def call(*operands: jax.Array) -> jax.Array:
+    def call(table: jax.Array, left: Operand, right: Operand) -> jax.Array:
         return pl.pallas_call(
             kernel,
-            result_like(operands[-1], shape, dtype),
+            result_like(table, shape, dtype),
             grid=grid,
             compiler_params=triton.CompilerParams(num_warps=4),
             interpret=interpret,
             name="moeway_grouped_matmul",
-        )(*operands)
+        )(table, stored(left), stored(right))
 
     return call
 
@@ -174,24 +184,6 @@ def _iota(size: int) -> jax.Array:
     return jnp.arange(size, dtype=jnp.int32)
 
 
-def _window(
-    ref: Any, down: jax.Array, height: Any, across: jax.Array, width: int, *lead: Any
-) -> Any:
-    """Some rows and columns of a matrix, and which of them lie within `height` and `width`."""
-    mask = (down < height)[:, None] & (across < width)[None, :]
-    return ref.at[(*lead, down[:, None], across[None, :])], mask
-
-
-def _load(ref: Any, *where: Any) -> jax.Array:
-    window, mask = _window(ref, *where)
-    return triton.load(window, mask=mask, other=0)
-
-
-def _store(ref: Any, value: jax.Array, *where: Any) -> None:
-    window, mask = _window(ref, *where)
-    triton.store(window, value.astype(ref.dtype), mask=mask)
-
-
-def _dot(left: jax.Array, right: jax.Array) -> jax.Array:
-    common = jnp.promote_types(left.dtype, right.dtype)
-    return jnp.dot(left.astype(common), right.astype(common), preferred_element_type=jnp.float32)
+def _dot(left: jax.Array, right: jax.Array, dtype: np.dtype, precision: Any) -> jax.Array:
+    left, right = left.astype(dtype), right.astype(dtype)
+    return jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)

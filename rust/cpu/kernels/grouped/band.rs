@@ -1,0 +1,232 @@
+//! The inner loops of the streamed product: a few rows of a matrix, added to rows of sums.
+
+use std::array;
+
+use half::f16;
+
+use super::numbers::{Fp8, Plain, RUN};
+use crate::cpu::kernels::cache;
+use crate::cpu::kernels::element::Isa;
+
+/// The most rows of the matrix that are read side by side.
+pub const DEPTH: usize = 16;
+
+/// The rows of a whole band. More rows of a wide type would push each other out of the L1 cache.
+pub const fn whole_depth<T>() -> usize {
+    if size_of::<T>() == 1 {
+        DEPTH
+    } else {
+        DEPTH / 2
+    }
+}
+
+/// Some columns of up to [`DEPTH`] rows of a matrix, and what they are multiplied by.
+pub struct Band<'a, T> {
+    /// From its first value on.
+    pub values: &'a [T],
+    pub row_len: usize,
+    pub depth: usize,
+    pub width: usize,
+    /// The rows of sums.
+    pub height: usize,
+    /// `[height, DEPTH, num_blocks]`.
+    pub factors: &'a [f32],
+    pub num_blocks: usize,
+    /// Which block each run of columns is in.
+    pub blocks: &'a [usize],
+}
+
+/// `[runs of columns, rows]`: the sums of one run of columns lie together.
+pub type Sums = [[f32; RUN]];
+
+impl<T: Plain> Band<'_, T> {
+    /// Adds its terms to `sums`.
+    pub fn add(&self, isa: Isa, sums: &mut Sums) {
+        isa.run(
+            #[inline(always)]
+            |isa| {
+                let mut cursor = [0; 2];
+                for run_idx in 0..self.width / RUN {
+                    self.fetch_next_band(&mut cursor);
+                    let runs = Runs::new(&self.values[run_idx * RUN..], self.row_len, self.depth);
+                    self.add_run(isa, run_idx, runs, sums, |_| {});
+                }
+                self.add_rest(sums, T::widen);
+            },
+        );
+    }
+}
+
+impl<T: Fp8> Band<'_, T> {
+    /// The same for floats of 8 bits, but for [`Fp8::UNIT`].
+    ///
+    /// They go through float16 in the L1 cache, from where Zen 3 widens them twice as fast as from
+    /// registers. Each run is put there while the one before it is added, so no load waits for it.
+    pub fn add_fp8(&self, isa: Isa, sums: &mut Sums) {
+        #[derive(Clone, Copy)]
+        #[repr(align(64))]
+        struct Halves([[f16; RUN]; DEPTH]);
+
+        isa.run(
+            #[inline(always)]
+            |isa| {
+                let [mut current, mut next] = [Halves([[f16::ZERO; RUN]; DEPTH]); 2];
+                let (mut current, mut next) = (&mut current.0, &mut next.0);
+                let (num_runs, mut cursor) = (self.width / RUN, [0; 2]);
+                for run_idx in 0..num_runs {
+                    if run_idx == 0 {
+                        let first = Runs::new(self.values, self.row_len, self.depth);
+                        for (term, to) in current[..self.depth].iter_mut().enumerate() {
+                            *to = T::run_to_f16(first.get(term));
+                        }
+                    }
+                    self.fetch_next_band(&mut cursor);
+                    let start = (run_idx + 1).min(num_runs - 1) * RUN;
+                    let coming = Runs::new(&self.values[start..], self.row_len, self.depth);
+                    let runs = Runs::new(current.as_flattened(), RUN, self.depth);
+                    self.add_run(
+                        isa,
+                        run_idx,
+                        runs,
+                        sums,
+                        #[inline(always)]
+                        |term| {
+                            next[term] = T::run_to_f16(coming.get(term));
+                        },
+                    );
+                    (current, next) = (next, current);
+                }
+                self.add_rest(sums, |value| value.to_f16().to_f32_const());
+            },
+        );
+    }
+}
+
+impl<T: Copy> Band<'_, T> {
+    /// Starts to fetch as much of the next band as a run of this one holds. It goes along the rows,
+    /// which memory serves faster than columns. `cursor` is the row and the column that are next.
+    #[inline(always)]
+    fn fetch_next_band(&self, cursor: &mut [usize; 2]) {
+        let ([row, column], depth) = (cursor, whole_depth::<T>());
+        let start = self
+            .values
+            .as_ptr()
+            .wrapping_add((depth + *row) * self.row_len + *column);
+        cache::prefetch(start.cast(), depth * RUN * size_of::<T>());
+        *column += depth * RUN;
+        while *column >= self.width {
+            (*row, *column) = (*row + 1, *column - self.width);
+        }
+    }
+
+    /// Adds a whole run of columns to every row of sums. `meanwhile` runs once for each term.
+    #[inline(always)]
+    fn add_run<U: Plain>(
+        &self,
+        isa: Isa,
+        run_idx: usize,
+        runs: Runs<'_, U>,
+        sums: &mut Sums,
+        meanwhile: impl FnMut(usize),
+    ) {
+        let sums = &mut sums[run_idx * self.height..][..self.height];
+        let block = self.blocks[run_idx];
+        // The sums of two rows, and the values that they share, fill AVX2's registers.
+        let (pairs, last) = sums.as_chunks_mut::<2>();
+        let num_done = match (last, &mut *pairs) {
+            ([last], _) => {
+                self.add_tile(
+                    isa,
+                    self.height - 1,
+                    block,
+                    runs,
+                    array::from_mut(last),
+                    meanwhile,
+                );
+                0
+            }
+            (_, [first, ..]) => {
+                self.add_tile(isa, 0, block, runs, first, meanwhile);
+                1
+            }
+            _ => return,
+        };
+        for (idx, pair) in pairs.iter_mut().enumerate().skip(num_done) {
+            self.add_tile(isa, 2 * idx, block, runs, pair, |_| {});
+        }
+    }
+
+    #[inline(always)]
+    fn add_tile<U: Plain, const ROWS: usize>(
+        &self,
+        isa: Isa,
+        first_row: usize,
+        block: usize,
+        runs: Runs<'_, U>,
+        sums: &mut [[f32; RUN]; ROWS],
+        mut meanwhile: impl FnMut(usize),
+    ) {
+        let (num_blocks, mut tile) = (self.num_blocks, *sums);
+        let factors = &self.factors[first_row * DEPTH * num_blocks..][..ROWS * DEPTH * num_blocks];
+        assert!(block < num_blocks && runs.depth <= DEPTH);
+        for term in 0..runs.depth {
+            meanwhile(term);
+            let wide = U::widen_run(isa, runs.get(term));
+            for (row, sums) in tile.iter_mut().enumerate() {
+                // SAFETY: `factors` is `[ROWS, DEPTH, num_blocks]`, and the assertion keeps the term
+                // and the block within that.
+                let factor =
+                    unsafe { *factors.get_unchecked((row * DEPTH + term) * num_blocks + block) };
+                for idx in 0..RUN {
+                    sums[idx] = factor.mul_add(wide[idx], sums[idx]);
+                }
+            }
+        }
+        *sums = tile;
+    }
+
+    /// The columns after the last whole run.
+    #[inline(always)]
+    fn add_rest(&self, sums: &mut Sums, widen: impl Fn(T) -> f32) {
+        let (run_idx, len) = (self.width / RUN, self.width % RUN);
+        let Some(block) = self.blocks.get(run_idx) else {
+            return;
+        };
+        for (row, sums) in sums[run_idx * self.height..].iter_mut().enumerate() {
+            for term in 0..self.depth {
+                let factor = self.factors[(row * DEPTH + term) * self.num_blocks + block];
+                let values = &self.values[term * self.row_len + run_idx * RUN..][..len];
+                for (sum, &value) in sums.iter_mut().zip(values) {
+                    *sum = factor.mul_add(widen(value), *sum);
+                }
+            }
+        }
+    }
+}
+
+/// The first run of each of some rows. Its bounds are checked once, outside the inner loop.
+#[derive(Clone, Copy)]
+struct Runs<'a, T> {
+    values: &'a [T],
+    row_len: usize,
+    depth: usize,
+}
+
+impl<'a, T> Runs<'a, T> {
+    #[inline(always)]
+    fn new(values: &'a [T], row_len: usize, depth: usize) -> Self {
+        let values = &values[..(depth - 1) * row_len + RUN];
+        Self {
+            values,
+            row_len,
+            depth,
+        }
+    }
+
+    #[inline(always)]
+    fn get(&self, row: usize) -> &'a [T; RUN] {
+        assert!(row < self.depth);
+        // SAFETY: `new` has seen that `values` holds a whole run of each of `depth` rows.
+        unsafe { &*self.values.as_ptr().add(row * self.row_len).cast() }
+    }
+}
