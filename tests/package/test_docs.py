@@ -34,7 +34,7 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.parametrize("page", ["api.md", "capacity.md", "moe.md"])
+@pytest.mark.parametrize("page", ["api.md", "capacity.md", "moe.md", "precision.md"])
 def test_the_example_of_a_page_runs(page):
     run(programs((ROOT / "docs" / page).read_text())[0])
 
@@ -62,18 +62,21 @@ def test_each_section_of_the_guide_needs_only_the_first():
 
 
 def test_the_layer_in_the_readme_loses_no_token_in_a_buffer_for_the_even_load():
-    readme, capacities = {}, []
-    exec(programs((ROOT / "README.md").read_text())[0], readme)
-    experts = readme["experts"]
-    readme["experts"] = lambda w, rows, sizes: (
-        capacities.append(len(rows)) or experts(w, rows, sizes)
-    )
     draw = np.random.default_rng(0).standard_normal
     w = {"up": draw((64, 4, 6), np.float32), "down": draw((64, 6, 4), np.float32)}
     x, gates = draw((32, 4), np.float32), draw((32, 2), np.float32)
-    ids = np.tile(np.int32([0, 1]), (32, 1))
+    ids, readme, capacities = np.tile(np.int32([0, 1]), (32, 1)), {}, []
 
-    out = readme["moe_layer"](w, x, ids, gates)
+    def watched(w, rows, group_sizes):
+        capacities.append(len(rows))
+        return experts(w, rows, group_sizes)
+
+    # The README sets a mesh for good. The end of this block puts the old one back.
+    with jax.set_mesh(jax.make_mesh((1,), ("unused",))):
+        exec(programs((ROOT / "README.md").read_text())[0], readme)
+        experts, readme["experts"] = readme["experts"], watched
+        out = readme["moe_layer"](w, x, ids, gates)
+    assert jax.sharding.get_abstract_mesh().empty
 
     each = np.asarray(jax.nn.gelu(x @ w["up"][:2])) @ w["down"][:2]
     np.testing.assert_allclose(out, np.einsum("te,eth->th", gates, each), rtol=1e-4, atol=1e-4)
