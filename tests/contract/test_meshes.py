@@ -36,6 +36,20 @@ def test_a_layer_trains_when_all_axes_are_manual(sizes, axis_name):
     model.assert_close(harness.fetch(got), dense(*operands))
 
 
+@pytest.mark.devices(2)
+@pytest.mark.once
+@pytest.mark.parametrize("sizes", [{"dp": 1, "ep": 2}, {"dp": 2, "ep": 1}], ids=str)
+def test_collectives_serve_where_axes_of_size_one_are_dropped_from_types(sizes):
+    x = np.arange(4, dtype=np.float32)
+
+    def round_trip(x):
+        routing = harness.route(x.astype(np.int32)[:, None], num_experts=4, backend="xla")
+        return moeway.combine(moeway.dispatch(x, routing), routing)
+
+    with jax.remove_size_one_mesh_axis_from_type(True):
+        np.testing.assert_array_equal(harness.run(round_trip, x, on=harness.mesh(**sizes)), x)
+
+
 @pytest.mark.devices(4)
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 @pytest.mark.parametrize("names", [("tp", "ep"), ("ep", "tp")], ids=str)

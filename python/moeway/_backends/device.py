@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 from moeway._backends import tables
 from moeway._config import Config, Verb
+from moeway._jax.compat import all_axes_in_types
 from moeway._jax.custom_call import custom_call
 
 Arrays = Sequence[jax.Array]
@@ -67,7 +68,8 @@ def per_device(
         # Left to XLA, devices along the other axes would all claim the same place.
         if len(mesh.manual_axes) < len(mesh.axis_names):
             on_device = jax.shard_map(on_device, in_specs=P(), out_specs=P(), check_vma=False)
-        return on_device(*operands)
+        with all_axes_in_types():
+            return on_device(*operands)
 
     return implementation
 

@@ -127,3 +127,12 @@ def usual_promotion() -> Iterator[None]:
     """Keeps a user's strict rules for dtypes and ranks out of the code that moeway traces."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+def all_axes_in_types() -> contextlib.AbstractContextManager[Any]:
+    """Undoes the setting that drops mesh axes of size one from types, as MaxText has it.
+
+    With that setting, `all_gather` refuses such an axis.
+    """
+    setting = getattr(jax, "remove_size_one_mesh_axis_from_type", contextlib.nullcontext)
+    return setting(False)
