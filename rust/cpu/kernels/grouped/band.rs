@@ -63,42 +63,60 @@ impl<T: Fp8> Band<'_, T> {
     /// They go through float16 in the L1 cache, from where Zen 3 widens them twice as fast as from
     /// registers. Each run is put there while the one before it is added, so no load waits for it.
     pub fn add_fp8(&self, isa: Isa, sums: &mut Sums) {
+        isa.run(
+            #[inline(always)]
+            |isa| match (self.depth, self.height) {
+                // With so few rows a run's bookkeeping counts, and constants remove most of it.
+                (DEPTH, 1) => Self {
+                    depth: DEPTH,
+                    height: 1,
+                    ..*self
+                }
+                .add_staged(isa, sums),
+                (DEPTH, 2) => Self {
+                    depth: DEPTH,
+                    height: 2,
+                    ..*self
+                }
+                .add_staged(isa, sums),
+                _ => self.add_staged(isa, sums),
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn add_staged(&self, isa: Isa, sums: &mut Sums) {
         #[derive(Clone, Copy)]
         #[repr(align(64))]
         struct Halves([[f16; RUN]; DEPTH]);
 
-        isa.run(
-            #[inline(always)]
-            |isa| {
-                let [mut current, mut next] = [Halves([[f16::ZERO; RUN]; DEPTH]); 2];
-                let (mut current, mut next) = (&mut current.0, &mut next.0);
-                let (num_runs, mut cursor) = (self.width / RUN, [0; 2]);
-                for run_idx in 0..num_runs {
-                    if run_idx == 0 {
-                        let first = Runs::new(self.values, self.row_len, self.depth);
-                        for (term, to) in current[..self.depth].iter_mut().enumerate() {
-                            *to = T::run_to_f16(first.get(term));
-                        }
-                    }
-                    self.fetch_next_band(&mut cursor);
-                    let start = (run_idx + 1).min(num_runs - 1) * RUN;
-                    let coming = Runs::new(&self.values[start..], self.row_len, self.depth);
-                    let runs = Runs::new(current.as_flattened(), RUN, self.depth);
-                    self.add_run(
-                        isa,
-                        run_idx,
-                        runs,
-                        sums,
-                        #[inline(always)]
-                        |term| {
-                            next[term] = T::run_to_f16(coming.get(term));
-                        },
-                    );
-                    (current, next) = (next, current);
+        let [mut current, mut next] = [Halves([[f16::ZERO; RUN]; DEPTH]); 2];
+        let (mut current, mut next) = (&mut current.0, &mut next.0);
+        let (num_runs, mut cursor) = (self.width / RUN, [0; 2]);
+        for run_idx in 0..num_runs {
+            if run_idx == 0 {
+                let first = Runs::new(self.values, self.row_len, self.depth);
+                for (term, to) in current[..self.depth].iter_mut().enumerate() {
+                    *to = T::run_to_f16(first.get(term));
                 }
-                self.add_rest(sums, |value| value.to_f16().to_f32_const());
-            },
-        );
+            }
+            self.fetch_next_band(&mut cursor);
+            let start = (run_idx + 1).min(num_runs - 1) * RUN;
+            let coming = Runs::new(&self.values[start..], self.row_len, self.depth);
+            let runs = Runs::new(current.as_flattened(), RUN, self.depth);
+            self.add_run(
+                isa,
+                run_idx,
+                runs,
+                sums,
+                #[inline(always)]
+                |term| {
+                    next[term] = T::run_to_f16(coming.get(term));
+                },
+            );
+            (current, next) = (next, current);
+        }
+        self.add_rest(sums, |value| value.to_f16().to_f32_const());
     }
 }
 

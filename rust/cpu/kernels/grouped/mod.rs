@@ -201,8 +201,11 @@ impl<'a> Plan<'a> {
                 };
                 // A byte is copied in about the time of four multiplications.
                 let cost = product.depth * piece.width * piece.rows.len().div_ceil(4);
-                self.tasks
-                    .push(cost, move || kernel(isa, &product, &mut piece));
+                self.tasks.push(cost, move || {
+                    // An exchange that overlaps this product waits for a turn on the same helpers.
+                    rayon_core::yield_now();
+                    kernel(isa, &product, &mut piece)
+                });
             }
         }
     }

@@ -220,10 +220,10 @@ impl<S: Sum, const COLUMNS: usize> Tiles<'_, S, COLUMNS> {
             }
             // With arrays of a fixed length on both sides, this loop checks no index.
             for (term, &right) in (0..DEPTH).zip(strip) {
-                for row in 0..ROWS {
+                for (row, sums) in tile.iter_mut().enumerate() {
                     let factor = left(row, term);
                     for column in 0..COLUMNS {
-                        tile[row][column] = factor.fma(right[column], tile[row][column]);
+                        sums[column] = factor.fma(right[column], sums[column]);
                     }
                 }
             }

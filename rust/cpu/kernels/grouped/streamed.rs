@@ -15,7 +15,7 @@ use crate::core::tensor::cast;
 use crate::cpu::kernels::element::Isa;
 
 /// The most rows of a piece, and the most sums, which should stay in cache.
-pub const HEIGHT: usize = 28;
+pub const HEIGHT: usize = 24;
 pub const AREA: usize = 16 << 10;
 
 /// The kernel for a product in float32, if there is one. Each piece must start at a multiple of
