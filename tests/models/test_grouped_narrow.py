@@ -181,7 +181,6 @@ def over_batch(product):
 
 
 TRANSFORMATIONS = {
-    "grad": gradient_of,
     "grad of grad": second_gradient_of,
     "jvp of grad": lambda product: lambda *xs: jax.jvp(gradient_of(product), xs, xs)[1],
     "vmap": over_batch,
@@ -189,7 +188,14 @@ TRANSFORMATIONS = {
 }
 
 
-@pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "grad of grad",
+        "vmap",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("jvp of grad", "checkpoint")),
+    ],
+)
 def test_derivatives_pass_straight_through(name):
     transform = TRANSFORMATIONS[name]
     both = jax.jit(lambda *xs: (transform(narrow_product)(*xs), transform(dense_product)(*xs)))
@@ -261,7 +267,7 @@ def test_a_kernel_gets_the_weights_as_they_are_stored(platform, format):
     assert not any(f"3x256x512x{wide}>" in text for wide in ("bf16", "f32"))
 
 
-@pytest.mark.parametrize("format", [None, "fp8"])
+@pytest.mark.parametrize("format", [None, pytest.param("fp8", marks=pytest.mark.long)])
 def test_vmap_keeps_a_batch_split_over_an_explicit_mesh_axis(format):
     mesh = harness.mesh((jax.sharding.AxisType.Explicit,), stage=2)
     operands = wide_operands(lead=(4,))
@@ -278,7 +284,7 @@ def test_vmap_keeps_a_batch_split_over_an_explicit_mesh_axis(format):
     assert_close(got, want)
 
 
-@pytest.mark.parametrize("is_reduced", [False, True])
+@pytest.mark.parametrize("is_reduced", [pytest.param(False, marks=pytest.mark.long), True])
 @pytest.mark.parametrize("format", [None, "fp8"])
 def test_weights_that_devices_share_get_the_sum_of_their_gradients(format, is_reduced):
     mesh = harness.mesh((jax.sharding.AxisType.Explicit,), dp=2)

@@ -77,7 +77,7 @@ def _operand(name: str, value: Any) -> Operand:
         value = _checks.array(name, value)
         if value.dtype not in (*FLOATS, *NARROW):
             raise TypeError(
-                f"{name} must be {_WIDE}, int8, a float of 8 bits or a Quantized, not {value.dtype}"
+                f"{name} must be {_WIDE}, or else int8, fp8 or a Quantized, not {value.dtype}"
             )
         return value
     value = checked(name, value)
