@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 from safetensors import safe_open
 from tokenizers import Tokenizer
 
+import moeway
+
 DEFAULT = "ibm-granite/granite-3.1-1b-a400m-instruct"
 AXIS = "ep"
 
@@ -71,22 +73,28 @@ class Checkpoint:
         text = "".join(f"{_header(role)}{said}<|end_of_text|>\n" for role, said in turns.items())
         return self.tokenizer.encode(text + _header("assistant")).ids
 
-    def weights(self, mesh: Mesh, widen_experts: bool = False) -> dict[str, Any]:
-        """The weights in float32. The experts stay as they are stored, unless `widen_experts`."""
+    def weights(self, mesh: Mesh, experts: str | None = None) -> dict[str, Any]:
+        """The weights in float32, but for the experts. Those stay as they are stored, unless
+        `experts` is "float32" or a format of `moeway.quantize`."""
         for name in "num_local_experts", "num_key_value_heads":
             if (count := getattr(self.config, name)) % mesh.size:
                 raise ValueError(f"{mesh.size} ranks do not divide the model's {name}={count}")
         files = [safe_open(path, "numpy") for path in self.folder.glob("*.safetensors")]
         homes = {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
-        def read(name: str, spec: P) -> jax.Array:
+        def read(name: str, spec: P) -> jax.Array | moeway.Quantized:
             key = f"model.{name}.weight"
             if key not in homes:
                 raise ValueError(f"no .safetensors file in {self.folder} holds {key}")
             array = homes[key].get_tensor(key)
-            array = array if array.ndim == 3 and not widen_experts else array.astype(np.float32)
+            is_wide = array.ndim < 3 or experts == "float32"
+            array = array.astype(np.float32) if is_wide else array
             array = array.swapaxes(-1, -2) if array.ndim > 1 else array
-            return jax.device_put(array, NamedSharding(mesh, spec)).block_until_ready()
+            array = jax.device_put(array, NamedSharding(mesh, spec))
+            if experts and not is_wide:
+                # The values that one sum runs over share their scales.
+                array = moeway.quantize(array, experts, axis=1)
+            return jax.block_until_ready(array)
 
         return {
             "embedding": read("embed_tokens", P(AXIS)),

@@ -22,6 +22,8 @@ def generate(name: str, model: Model, prompt: list[int], max_tokens: int) -> lis
 
 
 def differences(got: np.ndarray, want: np.ndarray) -> str:
+    """The largest and the RMS difference of two sets of logits, the mean KL divergence of `got`
+    from `want`, and how often their best tokens are the same."""
     log_got, log_want = (np.asarray(jax.nn.log_softmax(x), np.float64) for x in (got, want))
     divergence = (np.exp(log_want) * (log_want - log_got)).sum(-1).mean()
     same_best = (got.argmax(-1) == want.argmax(-1)).sum()
@@ -39,7 +41,7 @@ def main() -> int:
     config, prompt = checkpoint.config, checkpoint.chat(args.prompt)
 
     alone = Mesh(mesh.devices[:1], AXIS)
-    model = Model(config, checkpoint.weights(alone, widen_experts=True), alone, dense_experts)
+    model = Model(config, checkpoint.weights(alone, experts="float32"), alone, dense_experts)
     dense_answer = generate("dense, on one device", model, prompt, args.max_tokens)
     want = model.logits(prompt + dense_answer)
     del model

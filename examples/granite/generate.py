@@ -19,11 +19,14 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=options.positive, default=128)
     parser.add_argument("--wire", choices=["fp8", "fp4"], help="quantise the rows that travel")
     parser.add_argument("--matmul", choices=MATMULS, default="grouped_matmul")
+    parser.add_argument("--experts", choices=options.EXPERT_FORMATS, help="hold them in 8 bits")
     args = parser.parse_args()
+    if args.experts and args.matmul == "ragged_dot":
+        parser.error("--experts needs --matmul grouped_matmul, which takes quantised weights")
 
     mesh, checkpoint = options.start(args.ranks), Checkpoint(args.model)
     print(f"Loading {args.model} on {args.ranks} ranks", file=sys.stderr)
-    weights = checkpoint.weights(mesh, widen_experts=args.matmul == "ragged_dot")
+    weights = checkpoint.weights(mesh, "float32" if args.matmul == "ragged_dot" else args.experts)
     experts = spread_experts(mesh, MATMULS[args.matmul], wire=args.wire, backend=args.backend)
     model = Model(checkpoint.config, weights, mesh, experts)
 

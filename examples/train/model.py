@@ -13,6 +13,8 @@ import moeway
 
 #: Sequences are split over every device: each expert group takes its own part of the batch.
 BATCH_SPEC = P(("dp", "ep"))
+#: What every call of `moeway.moe` is told.
+_LAYOUT: dict[str, Any] = {"axis_name": "ep", "token_spec": BATCH_SPEC, "return_routing": True}
 
 Params = tuple[jax.Array, jax.Array]
 #: `(parameters, x, expert ids, gates) -> the gated sum of the experts' outputs, and the routing`
@@ -42,16 +44,39 @@ def spread_experts(**options: Any) -> Experts:
         return moeway.grouped_matmul(hidden, down, group_sizes)
 
     return lambda params, x, ids, gates: moeway.moe(
-        on_rank,
-        params,
-        x,
-        ids,
-        gates,
-        axis_name="ep",
-        token_spec=BATCH_SPEC,
-        return_routing=True,
-        **options,
+        on_rank, params, x, ids, gates, **_LAYOUT, **options
     )
+
+
+def fp8_experts(**options: Any) -> Experts:
+    """The same with fp8 wherever rows travel or are multiplied. Gradients travel in fp8 too, and
+    are otherwise bfloat16."""
+
+    def on_rank(
+        params: tuple[moeway.Quantized, ...], rows: moeway.Quantized, group_sizes: jax.Array
+    ) -> jax.Array:
+        up, down = params
+        hidden = jax.nn.gelu(moeway.grouped_matmul(rows, up, group_sizes))
+        return moeway.grouped_matmul(moeway.quantize(hidden, "fp8"), down, group_sizes)
+
+    def experts(params: Params, x: jax.Array, ids: jax.Array, gates: jax.Array) -> Any:
+        # Each step quantises the wide parameters anew, and their gradient passes straight through.
+        narrow = tuple(moeway.quantize(w, "fp8", axis=1) for w in params)
+        formats = {"wire": "fp8", "grad_wire": "fp8", "dequantize": False}
+        return moeway.moe(on_rank, narrow, x, ids, gates, **_LAYOUT, **formats, **options)
+
+    return in_bfloat16(experts)
+
+
+def in_bfloat16(experts: Experts) -> Experts:
+    """Gives `experts` their parameters and tokens in bfloat16. The optimiser's stay float32."""
+
+    def rounded(params: Params, x: jax.Array, ids: jax.Array, gates: jax.Array) -> Any:
+        narrow = jax.tree.map(lambda array: array.astype(jnp.bfloat16), (params, x))
+        out, routing = experts(*narrow, ids, gates)
+        return out.astype(x.dtype), routing
+
+    return rounded
 
 
 def dense_experts(capacity: float, num_groups: int, num_ranks: int) -> Experts:

@@ -1,4 +1,5 @@
-"""Trains a small MoE language model on a data x expert mesh, beside a dense copy on one device."""
+"""Trains a small MoE language model on a data x expert mesh, beside a dense copy on one device.
+With --fp8, it trains with experts in fp8 beside a copy whose experts are in bfloat16."""
 
 import argparse
 import math
@@ -14,14 +15,23 @@ import optax
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
-from model import BATCH_SPEC, Experts, LanguageModel, Sizes, dense_experts, spread_experts
+from model import (
+    BATCH_SPEC,
+    Experts,
+    LanguageModel,
+    Sizes,
+    dense_experts,
+    fp8_experts,
+    in_bfloat16,
+    spread_experts,
+)
 
 import moeway
 
 SEQUENCES_PER_DEVICE = 4
 ROUTER_LOSS_WEIGHT = 0.02
 #: How far the two losses may part. Once rounding flips one choice of expert, they drift.
-TOLERANCE = 0.01
+TOLERANCE, FP8_TOLERANCE = 0.01, 0.02
 
 
 def sample(text: bytes, num_steps: int, num_sequences: int, length: int) -> np.ndarray:
@@ -79,7 +89,9 @@ def arguments() -> argparse.Namespace:
     parser.add_argument(
         "--router", choices=["balance", "collapse"], default="balance", help="what its loss rewards"
     )
-    parser.add_argument("--wire", choices=["fp8", "fp4"], help="quantise the rows that travel")
+    narrow = parser.add_mutually_exclusive_group()
+    narrow.add_argument("--wire", choices=["fp8", "fp4"], help="quantise the rows that travel")
+    narrow.add_argument("--fp8", action="store_true", help="fp8 experts, beside bfloat16 ones")
     parser.add_argument("--backend", choices=["auto", "native", "xla"], default="auto")
     parser.add_argument("--text", type=Path, help="by default, Python's own help topics")
     parser.add_argument("--plot", type=Path, help="draw the load of the last steps to this image")
@@ -107,31 +119,37 @@ def main() -> int:
     bounds = {"capacity": capacity, "on_overflow": "drop"}
     if args.spares:
         bounds = {"spares": sizes.num_experts // args.ep}
-    spread = spread_experts(wire=args.wire, backend=args.backend, **bounds)
-    dense = dense_experts(math.inf if args.spares else capacity, args.dp, args.ep)
+    if args.fp8:
+        spread = fp8_experts(backend=args.backend, **bounds)
+        reference = in_bfloat16(spread_experts(backend=args.backend, **bounds))
+        name, reference_mesh, tolerance = "bfloat16", mesh, FP8_TOLERANCE
+    else:
+        spread = spread_experts(wire=args.wire, backend=args.backend, **bounds)
+        reference = dense_experts(math.inf if args.spares else capacity, args.dp, args.ep)
+        name, reference_mesh, tolerance = "dense", alone, TOLERANCE
     model = nnx.jit(LanguageModel, static_argnums=(0, 1))(sizes, 0)
     runs = zip(
         train(model, spread, args.router, batches, mesh),
-        train(model, dense, args.router, batches, alone),
+        train(model, reference, args.router, batches, reference_mesh),
         strict=True,
     )
 
-    print(f"{'step':>5}{'loss':>10}{'dense':>10}{'skew':>7}{'imbalance':>11}{'dropped':>9}")
+    print(f"{'step':>5}{'loss':>10}{name:>10}{'skew':>7}{'imbalance':>11}{'dropped':>9}")
     gaps, recent = [], []
-    for idx, ((loss, routing), (dense_loss, _)) in enumerate(runs, 1):
-        gaps.append(abs(loss / dense_loss - 1))
+    for idx, ((loss, routing), (reference_loss, _)) in enumerate(runs, 1):
+        gaps.append(abs(loss / reference_loss - 1))
         recent = [*recent[-9:], routing]
         if idx % 10 == 0 or idx in (1, args.steps):
             load = moeway.expert_load(recent)
             dropped = load.dropped.sum() / load.demand.sum()
-            row = f"{idx:>5}{loss:>10.5f}{dense_loss:>10.5f}{load.imbalance_before:>7.2f}"
+            row = f"{idx:>5}{loss:>10.5f}{reference_loss:>10.5f}{load.imbalance_before:>7.2f}"
             print(f"{row}{load.imbalance:>11.2f}{dropped:>9.1%}", flush=True)
     print(f"\nThe load of the last {len(recent)} steps:\n{load}\n")
     if args.plot:
         load.plot(args.plot)
-    print(f"The loss differs from the dense model's by at most {np.max(gaps):.3%}.")
-    if not (args.wire or np.max(gaps) <= TOLERANCE):
-        print(f"FAILED: that is more than {TOLERANCE:.0%}.")
+    print(f"The loss differs from the {name} model's by at most {np.max(gaps):.3%}.")
+    if not (args.wire or np.max(gaps) <= tolerance):
+        print(f"FAILED: that is more than {tolerance:.0%}.")
         return 1
     return 0
 

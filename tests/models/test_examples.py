@@ -107,14 +107,28 @@ def test_granite_saves_a_routing(tiny, tmp_path):
     assert f"{np.bincount(ids.ravel() // 4).max()} rows at most" in output
 
 
-def train(*options):
+@pytest.mark.long
+def test_granite_stays_close_to_itself_with_experts_of_8_bits(tiny, tmp_path):
+    (tmp_path / "text").write_text(" ".join(WORDS))
+    options = "--model", tiny, "--ranks", 2
+    output = run("granite/quantize.py", *options, "--text", tmp_path / "text", "--steps", 2)
+    rows = {row[:10].strip(): row[10:].split() for row in output.splitlines()[1:]}
+    stored = rows.pop("as stored")
+    assert list(rows) == ["int8", "fp8", "mxfp8"]
+    for size, _, _, _, _, divergence, *_ in rows.values():
+        assert float(size) < 0.7 * float(stored[0])
+        assert 0 < float(divergence) < 0.01
+    assert run("granite/generate.py", *options, "--experts=int8", "--max-tokens=3", "w1").split()
+
+
+def train(*options, first_gap=1e-4, gap=1e-2):
     """The columns of the table that it prints, once the losses have been compared."""
     output = run("train/train.py", *options, optimisation=1)
     rows = re.findall(r"^ +(\d+) +(\S+) +(\S+) +(\S+) +(\S+) +(\S+)%$", output, re.M)
     steps, losses, dense_losses, *load = np.float64(rows).T
     assert losses[-1] < 0.6 * losses[0]
-    np.testing.assert_allclose(losses[:2], dense_losses[:2], rtol=1e-4)
-    np.testing.assert_allclose(losses, dense_losses, rtol=1e-2)
+    np.testing.assert_allclose(losses[:2], dense_losses[:2], rtol=first_gap)
+    np.testing.assert_allclose(losses, dense_losses, rtol=gap)
     return steps, *load
 
 
@@ -122,6 +136,13 @@ def test_training_follows_the_dense_model_for_100_steps():
     steps, _, _, dropped = train()
     assert steps[-1] == 100
     assert dropped.max() > 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("options", [(), ("--spares", "--router=collapse")], ids=["drop", "spares"])
+def test_training_in_fp8_follows_bfloat16_for_100_steps(options):
+    steps, *_ = train("--fp8", *options, first_gap=2e-3, gap=2e-2)
+    assert steps[-1] == 100
 
 
 @pytest.mark.long
