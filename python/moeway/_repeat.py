@@ -153,11 +153,12 @@ def _part(routing: Routing, start: jax.Array, size: int) -> Routing:
     assert routing.group_sizes is not None
     assert routing.expert is not None
     ends = jnp.clip(jnp.cumsum(routing.group_sizes, dtype=jnp.int32) - start, 0, size)
-    rank, row = routing._slots[..., 0], routing._slots[..., 1]
+    row = routing._slots[..., 1]
     kept = (row >= start) & (row - start < size)
     # A negative row may be the mark of a failed route, which must stay.
     outside = jnp.minimum(row, -1)
-    slots = jnp.where(kept[..., None], jnp.stack([rank, row - start], -1), outside[..., None])
+    moved = routing._slots - start * jnp.array([0, 1], jnp.int32)
+    slots = jnp.where(kept[..., None], moved, outside[..., None])
     part = dataclasses.replace(
         routing,
         group_sizes=ends - jnp.pad(ends[:-1], (1, 0)),

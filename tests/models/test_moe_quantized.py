@@ -36,9 +36,9 @@ def dense_of(w, x, *slots):
     return dense(w, x, *slots)
 
 
-def widening(w, rows, group_sizes):
-    """Experts that take both operands as they came, and insist on that."""
-    return experts(w.dequantize(), rows.dequantize(), group_sizes)
+def narrow_experts(w, rows, group_sizes):
+    assert type(w) is type(rows) is moeway.Quantized
+    return experts(w, rows, group_sizes)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_quantized_parameters_and_tokens_reach_the_experts_and_pass_gradients_th
     def quantizing(layer, w, x, *slots):
         return layer(moeway.quantize(w, format, axis=1), moeway.quantize(x, format), *slots)
 
-    layer = functools.partial(moeway.moe, widening, axis_name="ep", **options)
+    layer = functools.partial(moeway.moe, narrow_experts, axis_name="ep", **options)
     with jax.set_mesh(mesh):
         got = with_gradients(functools.partial(quantizing, layer), *given)
     model.assert_close(got, with_gradients(functools.partial(quantizing, dense_of), *given))
@@ -119,7 +119,7 @@ def test_without_dequantize_the_experts_get_the_rows_as_they_travelled(options):
 
     def noting(w, rows, group_sizes):
         formats.add((rows.format, rows.values.dtype))
-        return experts(w, rows.dequantize(), group_sizes)
+        return experts(w, rows, group_sizes)
 
     options = {"mesh": harness.mesh(ep=2), "wire": ("mxfp8", None), "dequantize": False, **options}
     got = with_gradients(functools.partial(moeway.moe, noting, axis_name="ep", **options), *given)
@@ -136,8 +136,7 @@ def test_a_checkpoint_keeps_quantized_rows_in_their_format_and_sends_them_once()
 
     def layer(w, x):
         options = {"axis_name": "ep", "mesh": harness.mesh(ep=2), "dequantize": False}
-        wide = lambda w, rows, sizes: experts(w, rows.dequantize(), sizes)  # noqa: E731
-        return moeway.moe(wide, w, x, ids, weights, wire=("fp8", None), **options).sum()
+        return moeway.moe(experts, w, x, ids, weights, wire=("fp8", None), **options).sum()
 
     policy = jax.checkpoint_policies.save_only_these_names("moeway_routing", "moeway_rows")
     kept = jax.checkpoint(layer, policy=policy)
@@ -176,7 +175,7 @@ def test_blocks_that_the_layer_would_cut_are_refused(w_axis, x_axis, options, me
 
     def layer(w, x, *slots):
         w, x = moeway.quantize(w, format, w_axis), moeway.quantize(x, format, x_axis)
-        return moeway.moe(widening, w, x, *slots, **options)
+        return moeway.moe(narrow_experts, w, x, *slots, **options)
 
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(layer, *crowded(4))

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import moeway
 from support import WHOLE, harness
-from support.moe import NUM_EXPERTS, dense, operands
+from support.moe import NUM_EXPERTS, dense, experts, operands
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 #: The types of the axes "stage", "dp" and "ep".
@@ -102,7 +102,8 @@ def is_close(program, arguments, want):
 
 def assert_like_control(fn, control, arguments, gradients, out):
     """`fn` has the types of `control`, and these gradients and this result. Where JAX cannot
-    differentiate the control, or does it wrongly, only the result counts."""
+    differentiate the control, or does it wrongly, only the result counts. It says whether the
+    gradients did."""
     for transform, want in (with_gradients, (gradients, out)), (lambda fn: fn, out):
         try:
             by_jax, wanted_types = lowered(transform(control), arguments)
@@ -112,20 +113,17 @@ def assert_like_control(fn, control, arguments, gradients, out):
         program, types = lowered(transform(fn), arguments)
         assert types == wanted_types
         if is_close(program, arguments, want):
-            return
+            return transform is with_gradients
         assert not is_close(by_jax, arguments, want)
         refusal = "its values are wrong"
     pytest.skip(f"this JAX fails with its own collectives: {refusal[:100]}")
 
 
-def experts(w, rows, sizes):
-    group = (jnp.arange(len(rows))[:, None] >= jnp.cumsum(sizes)).sum(1)
-    return jnp.tanh(jnp.einsum("rh,rg,gho->ro", rows, jax.nn.one_hot(group, len(w)), w))
-
-
 def by_collectives(w, x, ids, weights):
-    w = jax.lax.all_gather(w * jnp.ones_like(x, shape=()), "ep", tiled=True)
-    gates = ((ids[..., None] == jnp.arange(NUM_EXPERTS)) * weights[..., None]).sum(1)
+    # Under some of the transformations, JAX cannot transpose an all_gather or take a reduced `w`.
+    w += jnp.zeros_like(x, shape=w.shape)
+    w = jax.lax.all_to_all(jnp.concatenate([w, w]), "ep", 0, 0, tiled=True)
+    gates = ((ids[..., None] == jnp.arange(NUM_EXPERTS)) * (weights * (ids >= 0))[..., None]).sum(1)
     return (jnp.tanh(jnp.einsum("th,eho->teo", x, w)) * gates[..., None]).sum(1)
 
 
@@ -216,6 +214,9 @@ def layer_cases():
         api, mesh, specs, around = case
         if ("reduced" in specs and mesh != "explicit") or (around == "partial" and api != "verbs"):
             continue
+        # Rounds are a while_loop, in which JAX loses track of what varies along an spmd_axis_name.
+        if (api, mesh, around) == ("everything", "auto", "spmd"):
+            continue
         name = "-".join(case)
         if WHOLE or name in QUICK + LONG:
             yield pytest.param(*case, marks=[] if name in QUICK else [pytest.mark.long])
@@ -243,7 +244,22 @@ def test_a_layer_has_the_types_and_the_values_of_one_made_of_collectives(
             for x, spec, axis in zip(given, [*specs, *[untagged(specs[1])] * 2], axes, strict=True)
         ]
         layer, control = (transformed(it, around, check_vma) for it in (layer, control))
-        assert_like_control(layer, control, arguments, *want)
+        has_gradients = assert_like_control(layer, control, arguments, *want)
+    # Every release can differentiate these, so there a control that fails is the test's fault.
+    assert has_gradients or not check_vma or around in ("nested", "spmd", "partial")
+
+
+def test_the_verbs_trace_under_a_vmap_that_names_its_mesh_axis():
+    def round_trip(x, ids):
+        routing = moeway.route(ids, num_experts=NUM_EXPERTS, axis_name="ep")
+        return moeway.combine(moeway.dispatch(x, routing), routing), routing.kept
+
+    mapped = harness.Program(
+        round_trip, harness.mesh(stage=2, ep=2), in_specs=P("ep"), out_specs=P("ep")
+    )
+    _, x, ids, _ = operands(2, 4)
+    out, kept = jax.eval_shape(jax.vmap(mapped.mapped, spmd_axis_name="stage"), x, ids)
+    assert (out.shape, kept.shape) == (x.shape, ids.shape)
 
 
 #: The types that an array may have along a tensor axis.
