@@ -78,7 +78,8 @@ def type_entries(x: jax.Array) -> Entries:
 def reduced_axes(x: jax.Array, mesh: AnyMesh) -> frozenset[str]:
     """The axes along which `x` is reduced, if a `shard_map` can take it so."""
     can_map = compat.MAPS_TAGS_IN_PART or _specs.axes_to_map(mesh) == set(mesh.axis_names)
-    return jax.typeof(x).sharding.spec.reduced if can_map else frozenset()
+    reduced = jax.typeof(x).sharding.spec.reduced
+    return reduced if can_map and _specs.shown_in_types(reduced, mesh) else frozenset()
 
 
 def _without_reduced(x: jax.Array, wanted: Entries, mesh: AnyMesh, copies: Axes) -> jax.Array:

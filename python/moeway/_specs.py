@@ -6,6 +6,7 @@ A spec is held as its *entries*: for each axis of an array, the tuple of mesh ax
 import functools
 import math
 import warnings
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -47,6 +48,12 @@ def free_axes(mesh: AnyMesh) -> Axes:
     """The axes that a spec may name: those that no enclosing `shard_map` or `vmap` has taken."""
     free = axes_to_map(mesh) - private.vmapped_mesh_axes()[0]
     return tuple(name for name in mesh.axis_names if name in free)
+
+
+def shown_in_types(names: Container[str], mesh: AnyMesh) -> Axes:
+    """These axes in the mesh's order, but for those of size one if JAX is set to leave them out."""
+    least = 2 if getattr(jax.config, "jax_remove_size_one_mesh_axis_from_type", False) else 1
+    return tuple(name for name in mesh.axis_names if name in names and mesh.shape[name] >= least)
 
 
 def size_of(names: Axes, mesh: AnyMesh) -> int:

@@ -54,7 +54,7 @@ class Tokens:
                     f"{P(*self._entries)}; it may differ only in the axes after those"
                 )
         unreduced = () if out_spec is None else out_spec.unreduced
-        self._unreduced = tuple(name for name in mesh.axis_names if name in unreduced)
+        self._unreduced = _specs.shown_in_types(unreduced, mesh)
 
         names = _specs.names_in(self._entries)
         self.data_axes = tuple(name for name in names if name not in expert_axes)

@@ -109,6 +109,23 @@ def test_the_result_can_be_added_to_tokens_that_only_the_data_axis_splits(num_to
     np.testing.assert_array_equal(ids, given[2])
 
 
+@pytest.mark.long
+def test_tags_may_name_axes_of_size_one_that_jax_is_set_to_leave_out_of_types(request):
+    option = "jax_remove_size_one_mesh_axis_from_type"
+    request.addfinalizer(functools.partial(jax.config.update, option, getattr(jax.config, option)))
+    jax.config.update(option, True)
+    mesh, (w, *tokens) = harness.mesh((EXPLICIT,) * 3, dp=1, ep=2, tp=1), operands(6)
+
+    def loss(w):
+        specs = {"token_spec": P("dp"), "out_spec": P("dp", unreduced={"tp"})}
+        w = jax.sharding.reshard(w, REDUCED)
+        return moeway.moe(experts, w, *tokens, axis_name="ep", **specs).sum()
+
+    with jax.set_mesh(mesh):
+        got = jax.device_get(jax.jit(jax.grad(loss))(harness.put(w, mesh, P("ep"))))
+    model.assert_close(got, jax.jit(jax.grad(lambda w: dense(w, *tokens).sum()))(w))
+
+
 def test_a_routing_is_refused_under_a_token_spec_that_is_not_the_spec_it_came_out_with():
     mesh, spec, right = harness.mesh(dp=2, ep=2), P(("ep", "dp")), P(("dp", "ep"))
     w, x, ids, weights = operands(8)
