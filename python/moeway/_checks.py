@@ -44,7 +44,8 @@ def array(name: str, value: Any) -> jax.Array:
         dtype = jax.dtypes.canonicalize_dtype(value.dtype)
         if dtype != value.dtype and (value.astype(dtype) != value).any():
             raise ValueError(f"{name} holds values that {dtype} cannot; turn on jax_enable_x64")
-    return jnp.asarray(value)
+    # JAX 0.9.1 fails on asarray under a vmap over an explicit axis that is not the first.
+    return value if isinstance(value, jax.core.Tracer) else jnp.asarray(value)
 
 
 def mesh_axes(axis_name: Any) -> tuple[tuple[str, ...], int]:

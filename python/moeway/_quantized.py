@@ -21,6 +21,7 @@ from jax.typing import DTypeLike
 from moeway import _checks, _formats
 from moeway._backends.cpu import quantize as kernels
 from moeway._formats import FORMATS, Format
+from moeway._jax import tags
 from moeway._jax.straight import with_gradient_of
 
 
@@ -118,7 +119,8 @@ def quantize(x: jax.Array, format: Format, axis: int = -1) -> Quantized:
     _checks.summable("x", x)
     _checks.option("format", format, Format)
     axis = _from_the_end(axis, x.shape)
-    values, scales = _encode(jax.lax.stop_gradient(x), format, axis)
+    x = tags.to_varying(x, tags.of(x).reduced)
+    values, scales = _as_if_not_reduced(_encode, jax.lax.stop_gradient(x), format, axis)
     carrier = carrier_of(x) if isinstance(x, jax.core.Tracer) else None
     return Quantized(values, scales, format, axis, x.dtype, carrier)
 
@@ -178,6 +180,18 @@ def _warn_of_no_gradient(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
 
 
 _encode = jax.jit(kernels.encode, static_argnums=(1, 2), inline=True)
+
+
+def _as_if_not_reduced(fn: Any, x: jax.Array, *options: Any) -> list[jax.Array]:
+    """`fn(x, *options)`. Few of JAX's operations take a reduced array, so the tag goes around."""
+
+    def retag(x: jax.Array, reduced: frozenset[str]) -> jax.Array:
+        sharding = jax.typeof(x).sharding
+        return jax.sharding.reshard(x, sharding.update(spec=sharding.spec.update(reduced=reduced)))
+
+    if not (reduced := jax.typeof(x).sharding.spec.reduced):
+        return fn(x, *options)
+    return [retag(result, reduced) for result in fn(retag(x, frozenset()), *options)]
 
 
 def _from_the_end(axis: Any, shape: tuple[int, ...]) -> int:

@@ -269,7 +269,8 @@ pub fn unlike_placement(
 pub fn made_elsewhere(maker: i32) -> Error {
     Error::Invalid(format!(
         "the routing was made by rank {maker}; pass a Routing into shard_map with the mesh and \
-         the spec that it came out with"
+         the spec that it came out with. From moe, that is P((*data_axes, *expert_axes)) whatever \
+         the order in token_spec, such as P((\"dp\", \"ep\"))"
     ))
 }
 

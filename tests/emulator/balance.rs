@@ -157,7 +157,9 @@ fn a_routing_that_another_rank_made_is_an_error() {
         assert_all_nan(&cluster.run(verb, config, &operands));
         let message = format!(
             "{}: rank 0: the routing was made by rank 1; pass a Routing into shard_map \
-             with the mesh and the spec that it came out with",
+             with the mesh and the spec that it came out with. From moe, that is \
+             P((*data_axes, *expert_axes)) whatever the order in token_spec, such as \
+             P((\"dp\", \"ep\"))",
             verb.name()
         );
         assert_recovers(&cluster, &message);

@@ -81,6 +81,32 @@ def test_constant_weights_may_be_split_along_their_blocks_and_count_experts_on_a
     model.assert_close(out, dense(np.asarray(w.dequantize()).swapaxes(0, 1), x, ids, weights))
 
 
+@pytest.mark.long
+def test_reduced_parameters_can_be_quantized_and_keep_an_unreduced_gradient():
+    w, x, ids, weights = crowded(8)
+    spec, mesh = P("ep", None, None), harness.mesh((AxisType.Explicit,) * 2, dp=2, ep=2)
+
+    def gradient(layer, w):
+        def loss(w):
+            narrow = moeway.quantize(w, "fp8", axis=1), moeway.quantize(x, "fp8")
+            return (layer(*narrow, ids, weights) ** 2).sum()
+
+        return jax.grad(loss)(w)
+
+    @jax.jit
+    def summed(w):
+        layer = functools.partial(
+            moeway.moe, widening, axis_name="ep", token_spec=P("dp"), spares=2
+        )
+        terms = gradient(layer, jax.sharding.reshard(w, spec.update(reduced={"dp"})))
+        assert jax.typeof(terms).sharding.spec.unreduced == {"dp"}
+        return jax.sharding.reshard(terms, spec)
+
+    with jax.set_mesh(mesh):
+        got = jax.device_get(summed(harness.put(w, mesh, spec)))
+    model.assert_close(got, jax.jit(functools.partial(gradient, dense_of))(w))
+
+
 def by_verbs(expert_fn, to_experts, back):
     def on_rank(w, x, ids, weights):
         routing = moeway.route(ids, num_experts=4, axis_name="ep")

@@ -139,7 +139,7 @@ def test_a_routing_is_refused_under_a_token_spec_that_is_not_the_spec_it_came_ou
         specs = {"in_specs": (spec, spec, routing_spec), "out_specs": spec}
         return harness.run(round_trip, x, weights, routing, on=mesh, **specs)
 
-    with pytest.raises(Exception, match=r"made by rank \d+; .* the spec that it came out with"):
+    with pytest.raises(Exception, match=r"made by rank \d+; .*P\(\(\*data_axes, \*expert_axes"):
         reuse(spec)
     assert routing.source.sharding.spec == right
     assert_close(reuse(right), x * (weights * (ids >= 0)).sum(1, keepdims=True))
