@@ -5,11 +5,11 @@ import fractions
 import functools
 import math
 import numbers
-import warnings
 from typing import Any
 
 from moeway import _checks, _native
 from moeway._config import Config
+from moeway._warn import warn
 
 #: The size of a round of `on_overflow="repeat"` that is given none, as a `capacity_factor`.
 _ROUND_FACTOR = 1.25
@@ -52,13 +52,12 @@ def warn_if_large(config: Config, row_bytes: int) -> None:
     size = config.capacity * row_bytes
     if config.is_worst_case and size > _LARGE_BUFFER and not _warnings_given():
         _warnings_given().append(size)
-        warnings.warn(
+        warn(
             f"moeway's default capacity is the worst case, here {config.capacity} rows, or "
             f"{size / 2**30:.1f} GiB on each device. To lose no token in less memory, pass "
             f'spares={config.num_owned}, or on_overflow="repeat" to moeway.moe. Or set '
             'capacity_factor, with a placement or on_overflow="trim". Passing capacity silences '
-            "this.",
-            stacklevel=3,
+            "this."
         )
 
 

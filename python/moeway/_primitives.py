@@ -20,7 +20,6 @@ cotangent in the `grad_wire`.
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -33,6 +32,7 @@ from moeway import _batching
 from moeway._backends import lowering, tables
 from moeway._config import FLOATS, Config, Verb, accumulator
 from moeway._jax.compat import like, unify, usual_promotion, varying_axes
+from moeway._warn import warn
 
 
 def _route_types(ids: Any, *_: Any, config: Config) -> list[Any]:
@@ -215,11 +215,10 @@ def _in_summable_dtype(linear: Callable[[Any], Any], x: Any) -> Any:
         return linear(x)
     if jnp.iscomplexobj(x):
         return jax.lax.complex(linear(x.real), linear(x.imag))
-    warnings.warn(
+    warn(
         f"the gradient of a {x.dtype} array that moeway sends is rounded to {x.dtype}, in which "
         "small numbers are zero. Dispatch the wide array with wire= and dequantize=False, or send "
-        "what moeway.quantize makes of it, and the gradient keeps the wide dtype",
-        stacklevel=1,
+        "what moeway.quantize makes of it, and the gradient keeps the wide dtype"
     )
     return linear(x.astype(jnp.float32)).astype(x.dtype)
 

@@ -9,7 +9,6 @@ import dataclasses
 import functools
 import json
 import math
-import warnings
 from typing import Any
 
 import jax
@@ -23,6 +22,7 @@ from moeway._backends.cpu import quantize as kernels
 from moeway._formats import FORMATS, Format
 from moeway._jax import tags
 from moeway._jax.straight import with_gradient_of
+from moeway._warn import warn
 
 
 @jax.tree_util.register_dataclass
@@ -170,11 +170,10 @@ def _constant(scales: jax.Array) -> jax.Array:
 @functools.partial(_constant.defjvp, symbolic_zeros=True)
 def _warn_of_no_gradient(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
     if not isinstance(tangents[0], SymbolicZero):
-        warnings.warn(
+        warn(
             "a Quantized that is a constant is being differentiated, and its gradient is zero. To "
             "train it, call moeway.quantize inside the function that is differentiated; to freeze "
-            "it, call its without_gradient() there",
-            stacklevel=1,
+            "it, call its without_gradient() there"
         )
     return primals[0], tangents[0]
 

@@ -5,7 +5,6 @@ A spec is held as its *entries*: for each axis of an array, the tuple of mesh ax
 
 import functools
 import math
-import warnings
 from collections.abc import Container
 from typing import Any
 
@@ -17,6 +16,7 @@ from moeway._formats import FORMATS
 from moeway._jax import private
 from moeway._jax.compat import partitions
 from moeway._quantized import Quantized
+from moeway._warn import warn
 
 Axes = tuple[str, ...]
 Entries = list[Axes]
@@ -148,11 +148,10 @@ def warn_of_repeated_work(
 
 @functools.cache
 def _warn_once(finding: str, better: str, default: str) -> None:
-    warnings.warn(
+    warn(
         f"{finding}, but moe's default token_spec gathers it there, so every expert group computes "
         f"all the tokens. Pass token_spec={better} to share them out. If every group is meant to "
-        f"have them all, token_spec={default} silences this.",
-        stacklevel=5,
+        f"have them all, token_spec={default} silences this."
     )
 
 

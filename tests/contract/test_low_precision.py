@@ -197,8 +197,9 @@ def test_the_gradient_of_a_plain_fp8_array_comes_with_a_warning():
         rows, scales = moeway.dispatch((x.astype(jnp.float8_e4m3fn), x[:, :1]), routing)
         return (rows.astype(x.dtype) * scales).mean()
 
-    with pytest.warns(UserWarning, match="float8_e4m3fn.*dequantize=False"):
+    with pytest.warns(UserWarning, match="float8_e4m3fn.*dequantize=False") as caught:
         trace(lambda x, routing, *_: jax.grad(mean)(x, routing))
+    assert [warning.filename for warning in caught] == [__file__]
     with warnings.catch_warnings(action="error"):
         trace(lambda x, routing, *_: mean(x, routing)[None])
 

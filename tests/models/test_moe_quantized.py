@@ -96,7 +96,7 @@ def test_reduced_parameters_can_be_quantized_and_keep_an_unreduced_gradient():
     @jax.jit
     def summed(w):
         layer = functools.partial(
-            moeway.moe, widening, axis_name="ep", token_spec=P("dp"), spares=2
+            moeway.moe, narrow_experts, axis_name="ep", token_spec=P("dp"), spares=2
         )
         terms = gradient(layer, jax.sharding.reshard(w, spec.update(reduced={"dp"})))
         assert jax.typeof(terms).sharding.spec.unreduced == {"dp"}

@@ -40,8 +40,9 @@ def test_the_example_of_a_page_runs(page):
 
 
 @pytest.mark.long
-def test_the_example_of_a_routing_runs():
-    run(programs((ROOT / "docs/api.md").read_text())[1])
+@pytest.mark.parametrize(("page", "idx"), [("api.md", 1), ("precision.md", 0)])
+def test_a_later_example_runs(page, idx):
+    run(programs((ROOT / "docs" / page).read_text())[idx])
 
 
 def test_the_guide_starts_with_a_layer_that_runs():

@@ -26,7 +26,7 @@ RUST = [
 ]
 PYTHON = [
     "_native",
-    "_config _settings _jax",
+    "_config _settings _warn _jax",
     "_formats",
     "_backends/tables",
     "_backends/device",
