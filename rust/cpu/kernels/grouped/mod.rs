@@ -11,7 +11,7 @@ mod piece;
 mod streamed;
 
 use self::matrix::Operand;
-use self::piece::{Kernel, Piece, Product};
+use self::piece::{Kernel, Piece, Product, even_share};
 use super::element::Isa;
 use super::pages;
 use super::workers::{self, Tasks};
@@ -209,9 +209,4 @@ impl<'a> Plan<'a> {
             }
         }
     }
-}
-
-/// The length of the fewest equal parts of `len` that are no longer than `most`.
-fn even_share(len: usize, most: usize) -> usize {
-    len.div_ceil(len.div_ceil(most))
 }

@@ -4,19 +4,21 @@
 //! reads them. So no more than a block of an operand is ever wide.
 
 use super::matrix::Matrix;
-use super::piece::{Piece, Product, with_scratch};
+use super::numbers::RUN;
+use super::piece::{Piece, Product, even_share, with_scratch};
 use crate::Result;
+use crate::cpu::kernels::cache;
 use crate::cpu::kernels::element::{Isa, Sum};
 
 /// The most rows and columns of a piece.
 pub const HEIGHT: usize = 528;
 pub const WIDTH: usize = 256;
-/// The terms of each sum that a block holds. A block of the right operand fills half an L2 cache.
-const DEPTH: usize = 256;
+/// The terms of each sum that a block holds. A block of the right operand fits in the L2 cache.
+const DEPTH: usize = 352;
 /// The rows of a tile. Twelve of AVX2's 16 registers hold its sums.
 const TILE_ROWS: usize = 6;
 /// The rows of a block of a transposed left operand.
-const BLOCK_ROWS: usize = 8 * TILE_ROWS;
+const BLOCK_ROWS: usize = 16 * TILE_ROWS;
 /// How many rows ahead of their reader an operand's rows are fetched.
 const AHEAD: usize = 6;
 
@@ -37,8 +39,10 @@ pub fn multiply<S: Sum, const COLUMNS: usize>(
         COLUMNS * DEPTH.max(WIDTH),
     ];
     with_scratch::<S, _, _>(lens, |[left, right, sums, lines]| {
-        for start in (0..product.depth).step_by(DEPTH) {
-            let depth = DEPTH.min(product.depth - start);
+        let step = even_share(product.depth, DEPTH).next_multiple_of(RUN);
+        for start in (0..product.depth).step_by(step) {
+            let depth = step.min(product.depth - start);
+            let is_last = start + depth == product.depth;
             let right = &mut right.as_chunks_mut::<COLUMNS>().0[..width / COLUMNS * depth];
             let (column, len) = (piece.first_column, piece.width);
             match product.is_right_transposed {
@@ -69,6 +73,11 @@ pub fn multiply<S: Sum, const COLUMNS: usize>(
                     num_rows,
                     is_first: start == 0,
                 };
+                if is_last {
+                    for to in &piece.rows[row..][..num_rows] {
+                        cache::prefetch_from(to, 0);
+                    }
+                }
                 if product.is_left_transposed {
                     let strips = left.as_chunks_mut::<TILE_ROWS>().0;
                     if row % BLOCK_ROWS == 0 {
@@ -101,7 +110,7 @@ pub fn multiply<S: Sum, const COLUMNS: usize>(
                         move |row, term| rows[row][term],
                     );
                 }
-                if start + depth == product.depth {
+                if is_last {
                     for (idx, sums) in sums.chunks_exact(width).take(num_rows).enumerate() {
                         piece.write(isa, row + idx, sums)?;
                     }

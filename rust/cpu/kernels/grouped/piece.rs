@@ -77,3 +77,8 @@ pub fn with_scratch<S: Sum, T, const N: usize>(
         }))
     })
 }
+
+/// The length of the fewest equal parts of `len` that are no longer than `most`.
+pub fn even_share(len: usize, most: usize) -> usize {
+    len.div_ceil(len.div_ceil(most))
+}
