@@ -78,10 +78,11 @@ class Quantized:
 
     def dequantize(self) -> jax.Array:
         """The values times their scales, in the original shape and dtype."""
-        values, scales = constants(checked("the Quantized", self))
+        own = checked("the Quantized", self)
+        values, scales = constants(own)
         merged = values.reshape(_merged(self.shape, self._span))
         wide = _formats.decode(merged, scales, self.format, self.axis)
-        result = wide.reshape(self.shape).astype(self.dtype)
+        result = wide.reshape(self.shape).astype(own.dtype)
         return result if self.carrier is None else with_gradient_of(self.carrier, result)
 
     def without_gradient(self) -> "Quantized":
@@ -148,7 +149,8 @@ def checked(name: str, value: Quantized) -> Quantized:
             f"{value.format!r} along axis {value.axis} need {tuple(shape)}; "
             "slice, shard and transpose it only between whole blocks, and keep its axis in place"
         )
-    return dataclasses.replace(value, values=values, scales=scales)
+    dtype = jax.dtypes.canonicalize_dtype(value.dtype)
+    return dataclasses.replace(value, values=values, scales=scales, dtype=dtype)
 
 
 def constants(value: Quantized) -> tuple[jax.Array, jax.Array]:

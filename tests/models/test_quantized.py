@@ -94,6 +94,14 @@ def test_weights_that_are_stored_hold_only_values_and_scales():
         assert [leaf.nbytes for leaf in jax.tree.leaves(stored)] == [w.size, 4 * 2 * 8]
 
 
+def test_float64_stands_for_float32_while_jax_has_no_64_bits():
+    w = moeway.quantize(normal(1, 8, 4), "int8", 1)
+    claimed = moeway.Quantized(w.values, w.scales, "int8", axis=1, dtype=np.float64)
+    with jax.enable_x64(False):
+        got = moeway.grouped_matmul(np.eye(8, dtype=np.float32), claimed, np.int32([8]))
+        np.testing.assert_allclose(got, claimed.dequantize()[0], rtol=1e-6, strict=True)
+
+
 def test_differentiating_a_constant_warns_unless_it_is_frozen():
     stored = moeway.quantize(normal(2, 8), "fp8")
     with pytest.warns(UserWarning, match="call moeway.quantize inside the function"):
