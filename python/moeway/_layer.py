@@ -86,7 +86,9 @@ class Layer:
         rows, aux = result if is_pair else (result, None)
         rows = tags.without_reduced(_checks.array("the rows that expert_fn returns", rows))
         rows = tags.to_varying(rows, tags.of(rows).unreduced)
-        return _named(rows, "moeway_expert_rows"), jax.tree.map_with_path(_check_aux, aux)
+        # The sum of a Quantized is not that of its leaves, so it is refused as a whole.
+        aux = jax.tree.map_with_path(_check_aux, aux, is_leaf=is_quantized)
+        return _named(rows, "moeway_expert_rows"), aux
 
 
 def _named(tree: Any, name: str) -> Any:

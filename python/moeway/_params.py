@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from moeway import _quantized, _sharding, _specs
-from moeway._quantized import Quantized, is_quantized
+from moeway._quantized import is_quantized
 from moeway._routing import Routing
 from moeway._specs import AnyMesh, Axes, Entries
 from moeway._verbs import fetch_experts
@@ -118,7 +117,9 @@ class Params:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic | Quantized)
+    """Not all that `shard_map` splits is a `jax.Array` or NumPy's: a `jax.Ref` is neither, nor is
+    what some transformations of JAX 0.9.1 make of a NumPy array."""
+    return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
 def _each_spec(specs: Any, params: Any) -> list[Any]:

@@ -44,10 +44,17 @@ def place(
     if copies:
         entries, missing = [copies, *entries], [0, *missing]
     if any(missing):
-        x = reshard(x, _whole_where(missing, entries), mesh)
-        widths = [(0, size) for size in missing] + [(0, 0)] * (x.ndim - len(missing))
-        x = jnp.pad(x, widths, constant_values=jnp.asarray(fill, x.dtype))
+        x = _pad(reshard(x, _whole_where(missing, entries), mesh), missing, fill)
     return reshard(x, entries, mesh)
+
+
+def _pad(x: jax.Array, missing: Sequence[int], fill: int) -> jax.Array:
+    # JAX cannot lower the padding of PRNG keys.
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+        data = _pad(jax.random.key_data(x), missing, fill)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+    widths = [(0, size) for size in missing] + [(0, 0)] * (x.ndim - len(missing))
+    return jnp.pad(x, widths, constant_values=jnp.asarray(fill, x.dtype))
 
 
 def unpad(x: jax.Array, missing: Sequence[int], entries: Entries, mesh: AnyMesh) -> jax.Array:

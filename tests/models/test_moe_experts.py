@@ -182,6 +182,37 @@ def test_parameters_that_are_not_arrays_reach_the_experts_as_they_are(options, s
     assert_close(run(w), dense(w, *tokens))
 
 
+@pytest.mark.parametrize(
+    "wrap", [jax.new_ref, lambda w: jax.vjp(lambda w: w, w)[0]], ids=["ref", "from vjp"]
+)
+def test_every_kind_of_array_among_the_parameters_is_split(wrap):
+    w, *tokens = operands(4)
+
+    def shapes(params, rows, group_sizes):
+        assert params[0].shape == (NUM_EXPERTS // 2, *w.shape[1:])
+        assert params[1] is np.float32
+        return rows
+
+    params = wrap(w), np.float32
+    jax.eval_shape(lambda: layer(shapes, params, *tokens, num_experts=NUM_EXPERTS))
+
+
+def test_keys_among_the_tokens_and_the_parameters_are_padded_like_other_arrays():
+    _, _, ids, _ = operands(5, num_experts=3)
+    keys = jax.random.split(jax.random.key(0), 8)
+    numbers = jax.vmap(jax.random.uniform)
+
+    def drawing(own, rows, routing):
+        return numbers(own)[routing.expert] * numbers(rows)
+
+    options = {"spares": 2, "chunks": 2, "pass_routing": True}
+    run = jax.jit(
+        lambda keys: layer(drawing, keys[:3], keys[3:], ids, np.ones(ids.shape), **options)
+    )
+    drawn = np.asarray(numbers(keys))
+    assert_close(run(keys), drawn[3:] * np.where(ids >= 0, drawn[:3][ids], 0).sum(1))
+
+
 NAMES = ["moeway_routing", "moeway_rows", "moeway_expert_rows", "moeway_expert_params"]
 
 
@@ -274,6 +305,7 @@ def test_a_checkpoint_by_names_changes_no_gradient():
         (lambda rows: (rows, 1), {}, "pass has_aux=True"),
         (lambda rows: rows, {"has_aux": True}, r"must return \(rows, aux\)"),
         (lambda rows: (rows, {"a": print}), {"has_aux": True}, r"aux\['a'\] must be an array"),
+        (lambda rows: (rows, moeway.quantize(rows, "fp8")), {"has_aux": True}, "not Quantized"),
         (lambda rows: None, {}, "the rows that expert_fn returns must be an array"),
         (lambda rows: rows * jax.lax.axis_index("tp"), {}, r"differ along \('tp',\).*psum"),
         (lambda rows: rows, {"out_spec": P(unreduced={"tp"})}, "not the terms of a sum"),
