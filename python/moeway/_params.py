@@ -29,9 +29,9 @@ class Params:
 
     def __init__(self, tree: Any, specs: Any, expert_axes: Axes, mesh: AnyMesh) -> None:
         paths, self._tree = jax.tree.flatten_with_path(tree, is_quantized)
-        self._leaves = [leaf for _, leaf in paths]
         self._expert_axes, self._mesh = expert_axes, mesh
         specs = _each_spec(P(expert_axes) if specs is None else specs, tree)
+        self._leaves = [(leaf, spec) for (_, leaf), spec in zip(paths, specs, strict=True)]
         self.arrays = [
             _param(f"expert_params{jax.tree_util.keystr(path)}", leaf, spec, mesh)
             for (path, leaf), spec in zip(paths, specs, strict=True)
@@ -41,7 +41,7 @@ class Params:
     def with_arrays(self, values: Sequence[Any]) -> Any:
         """The pytree, with these values in place of its arrays."""
         rest = iter(values)
-        leaves = [next(rest) if _is_array(leaf) else leaf for leaf in self._leaves]
+        leaves = [next(rest) if _is_array(x) else _passed(x, spec) for x, spec in self._leaves]
         return jax.tree.unflatten(self._tree, leaves)
 
     def count_experts(self) -> dict[str, int]:
@@ -120,6 +120,15 @@ def _is_array(leaf: Any) -> bool:
     """Not all that `shard_map` splits is a `jax.Array` or NumPy's: a `jax.Ref` is neither, nor is
     what some transformations of JAX 0.9.1 make of a NumPy array."""
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
+
+
+def _passed(leaf: Any, spec: P | None) -> Any:
+    """A leaf that goes around `shard_map`. A number under `P()` is an array, as `shard_map` would
+    have it, but a known one, so that it still serves in an `if` or a shape."""
+    if not isinstance(leaf, int | float | complex) or spec != P():
+        return leaf
+    with jax.ensure_compile_time_eval():
+        return jnp.asarray(leaf)
 
 
 def _each_spec(specs: Any, params: Any) -> list[Any]:

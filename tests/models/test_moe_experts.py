@@ -182,6 +182,19 @@ def test_parameters_that_are_not_arrays_reach_the_experts_as_they_are(options, s
     assert_close(run(w), dense(w, *tokens))
 
 
+def test_a_number_that_all_experts_share_serves_as_an_array_and_in_python():
+    w, *tokens = operands(4)
+
+    def scaled(params, rows, group_sizes):
+        w, size, (one, flag) = params
+        assert type(size) is int and flag
+        return experts(w, rows, group_sizes) * one.astype(rows.dtype)
+
+    specs = P("ep"), P("ep"), P()
+    got = jax.jit(lambda w: layer(scaled, (w, 3, (1.0, True)), *tokens, param_specs=specs))(w)
+    assert_close(got, dense(w, *tokens))
+
+
 @pytest.mark.parametrize(
     "wrap", [jax.new_ref, lambda w: jax.vjp(lambda w: w, w)[0]], ids=["ref", "from vjp"]
 )
