@@ -72,6 +72,11 @@ impl Wire {
         self.code_bytes(len) + self.scale_bytes() * len.div_ceil(self.block_len())
     }
 
+    /// Where among a row's scales that of the block with value number `idx` lies.
+    pub const fn scale_at(self, idx: usize) -> usize {
+        idx / self.block_len() * self.scale_bytes()
+    }
+
     /// The scale of a block with this largest magnitude.
     ///
     /// In an MX format it is the magnitude's power of two over the format's largest power of two,

@@ -80,7 +80,7 @@ proptest! {
 }
 
 #[test]
-fn the_tables_round_every_bfloat16_as_the_arithmetic_does() {
+fn the_tables_quantise_every_bfloat16_as_the_arithmetic_does() {
     for format in Wire::BY_CODE.into_iter().flatten() {
         // Every mantissa of a block's largest value, and the edges of the range that tables serve.
         for largest in (0x3f80..0x4000).chain([0x0fff, 0x1000, 0x77ff, 0x7800, 0x7f7f]) {
@@ -97,7 +97,9 @@ fn the_tables_round_every_bfloat16_as_the_arithmetic_does() {
             let [got, wanted] = [Isa::detect(), Isa::PORTABLE].map(|isa| {
                 let mut out = vec![bf16::NAN; row.len()];
                 wire::round(isa, format, &row, &mut out);
-                cast_slice::<_, u16>(&out).to_vec()
+                let mut encoded = vec![0xff; format.encoded_bytes(row.len())];
+                wire::encode(isa, format, &row, &mut encoded);
+                (cast_slice::<_, u16>(&out).to_vec(), encoded)
             });
             assert!(got == wanted, "{format:?} below {largest:#x}");
         }

@@ -3,8 +3,11 @@
 //! Each kernel is written once and compiled for each [`Isa`]. The order of its operations is
 //! fixed, so every instruction set, and the GPU, gives the same bits.
 
+use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
+use half::bf16;
+
 use super::cache;
-use super::element::{Element, Isa, Sum};
+use super::element::{Element, Isa, Sum, is_bf16};
 
 /// The elements whose sums stay in registers together.
 const TILE: usize = 64;
@@ -34,18 +37,42 @@ pub fn weighted_sum<E: Element>(isa: Isa, terms: &[(E::Sum, &[E])], out: &mut [E
         #[inline(always)]
         |isa| {
             for_tiles!(tile in out.len(), TILE, {
-                let mut sums = [E::Sum::ZERO; TILE];
-                for &(weight, row) in terms {
-                    let values = widened(isa, &row[tile.clone()]);
-                    for idx in 0..TILE {
-                        sums[idx] = weight.fma(values[idx], sums[idx]);
+                if is_bf16::<E>() && tile.len() == TILE {
+                    sum_in_pairs(terms, tile.start, &mut out[tile]);
+                } else {
+                    let mut sums = [E::Sum::ZERO; TILE];
+                    for &(weight, row) in terms {
+                        let values = widened(isa, &row[tile.clone()]);
+                        for idx in 0..TILE {
+                            sums[idx] = weight.fma(values[idx], sums[idx]);
+                        }
                     }
+                    let out = &mut out[tile];
+                    E::narrow_all(isa, &sums[..out.len()], out);
                 }
-                let out = &mut out[tile];
-                E::narrow_all(isa, &sums[..out.len()], out);
             })
         },
     );
+}
+
+/// One tile of that sum in bfloat16. A lane of a vector takes two neighbours, so none is shuffled.
+#[inline(always)]
+fn sum_in_pairs<E: Element>(terms: &[(E::Sum, &[E])], start: usize, out: &mut [E]) {
+    let [mut lows, mut highs] = [[0.0; TILE / 2]; 2];
+    for &(weight, row) in terms {
+        let (weight, values) = (weight.to_f32(), &row[start..][..TILE]);
+        cache::prefetch_after(values);
+        let pairs: [u32; TILE / 2] = pod_read_unaligned(cast_slice(values));
+        for idx in 0..TILE / 2 {
+            lows[idx] = weight.mul_add(f32::from_bits(pairs[idx] << 16), lows[idx]);
+            highs[idx] = weight.mul_add(f32::from_bits(pairs[idx] & 0xffff_0000), highs[idx]);
+        }
+    }
+    let (narrow, mut pairs) = (|sum| u32::from(bf16::narrow(sum).to_bits()), [0; TILE / 2]);
+    for idx in 0..TILE / 2 {
+        pairs[idx] = narrow(lows[idx]) | narrow(highs[idx]) << 16;
+    }
+    cast_slice_mut::<E, u8>(out).copy_from_slice(cast_slice(&pairs));
 }
 
 /// Writes `factor * row`.

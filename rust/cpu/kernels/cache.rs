@@ -1,11 +1,32 @@
 //! Hints to the processor's caches, for rows that do not fit in them.
 
+use bytemuck::{Pod, Zeroable};
+
 /// The bytes of a cache line.
 const LINE: usize = 64;
 /// How far ahead of its reader a row is fetched. The hardware stops at the end of each page.
 const PREFETCH_BYTES: usize = 512;
+/// The same for a reader that scans a stretch of a row before it works on it.
+pub const LONG_PREFETCH_BYTES: usize = 3072;
 /// Narrower rows are not worth streaming, or sorting to be read once.
 pub const MIN_STREAMED_ROW_BYTES: usize = 512;
+
+/// Scratch memory that starts on a cache line, so that no vector in it straddles two.
+#[derive(Clone, Default)]
+pub struct Room(Vec<Line>);
+
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+struct Line([u8; LINE]);
+
+impl Room {
+    /// Its first bytes, which keep what was last written to them. It grows as needed.
+    pub fn take(&mut self, num_bytes: usize) -> &mut [u8] {
+        let num_lines = num_bytes.div_ceil(LINE).max(self.0.len());
+        self.0.resize(num_lines, Line::zeroed());
+        &mut bytemuck::cast_slice_mut(&mut self.0)[..num_bytes]
+    }
+}
 
 /// Starts to fetch what follows `tile` by a short way.
 #[inline(always)]

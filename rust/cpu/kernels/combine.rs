@@ -105,9 +105,19 @@ impl<'a> Collector<'a> {
                 None if slots[..idx].contains(&slots[idx]) => continue,
                 None => E::Sum::ONE,
             };
+            self.prefetch(token * self.top_k + idx + 1);
             terms.extend(self.row(slots[idx], landing)?.map(|row| (weight, row)));
         }
         Ok(terms)
+    }
+
+    /// Starts to fetch the row of the slot at this position among all slots.
+    fn prefetch(&self, position: usize) {
+        if let Some(&[rank @ 0..=i32::MAX, row @ 0..=i32::MAX]) = self.slots.get(position)
+            && let Ok(rows) = part_of(self.group, rank as usize, 0)
+        {
+            rows.prefetch(row as usize);
+        }
     }
 
     fn slots_of(&self, token: usize) -> &'a [Slot] {

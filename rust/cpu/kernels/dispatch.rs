@@ -40,7 +40,7 @@ struct Delivery<'a> {
 impl<'a> Receiver<'a> {
     /// Copies the rows of the array at position `part` of each offer.
     pub fn copy(self, part: usize, out: &'a mut [u8], tasks: &mut Tasks<'a>) {
-        self.fill(part, out, tasks, |delivery, out| {
+        self.fill(part, out, true, tasks, |delivery, out| {
             match delivery.is_streamed {
                 // SAFETY: a task writes each row once, and its thread ends with a fence.
                 true => unsafe { cache::stream(delivery.bytes, out) },
@@ -53,7 +53,7 @@ impl<'a> Receiver<'a> {
     /// Scales each row by the weights of its slots. An offer is slots, weights and tokens.
     pub fn scale<E: Element>(self, out: &'a mut [u8], tasks: &mut Tasks<'a>) {
         let isa = Isa::detect();
-        self.fill(2, out, tasks, move |delivery, out| {
+        self.fill(2, out, false, tasks, move |delivery, out| {
             let of_token =
                 |part| part_of(self.group, delivery.sender, part)?.stored(delivery.token);
             let (slots, weights) = (cast::<Slot>(of_token(0)?)?, cast::<E::Sum>(of_token(1)?)?);
@@ -104,11 +104,13 @@ impl<'a> Receiver<'a> {
     /// Calls `write` for each row in use with its token from array `part`, and pads the rest.
     ///
     /// Where reading a token is dear, because it is quantised or far from the cache, each task
-    /// takes many rows, in the order of their tokens, and so reads a token once.
+    /// takes many rows, in the order of their tokens, and so reads a token once. If `write`
+    /// `is_copy`, a token's first row may serve as the place where it is restored.
     fn fill(
         self,
         part: usize,
         out: &'a mut [u8],
+        is_copy: bool,
         tasks: &mut Tasks<'a>,
         write: impl Fn(Delivery<'_>, &mut [u8]) -> Result<()> + Copy + Send + 'a,
     ) {
@@ -137,7 +139,8 @@ impl<'a> Receiver<'a> {
             if by_token {
                 rows.sort_by_key(|(row, _)| self.source[*row]);
             }
-            let written = self.deliver(part, &mut rows, is_streamed, write);
+            let written =
+                self.deliver(part, &mut rows, is_streamed, is_copy && !is_streamed, write);
             written.map_err(|error| error.on(self.place))
         };
         if by_token {
@@ -155,6 +158,7 @@ impl<'a> Receiver<'a> {
         part: usize,
         rows: &mut [(usize, &mut [u8])],
         is_streamed: bool,
+        restores_in_place: bool,
         write: impl Fn(Delivery<'_>, &mut [u8]) -> Result<()>,
     ) -> Result<()> {
         let mut landing = Landing::default();
@@ -163,7 +167,16 @@ impl<'a> Receiver<'a> {
                 rows.iter_mut().for_each(|(_, out)| out.fill(0));
                 continue;
             };
-            let bytes = part_of(self.group, sender, part)?.read(token, &mut landing)?;
+            let tokens = part_of(self.group, sender, part)?;
+            let (bytes, rows) = match rows {
+                [(_, first), rest @ ..]
+                    if restores_in_place && tokens.encoding != Encoding::Plain =>
+                {
+                    tokens.read_into(token, first, &mut landing.encoded)?;
+                    (&**first, rest)
+                }
+                _ => (tokens.read(token, &mut landing)?, rows),
+            };
             for &mut (row, ref mut out) in rows {
                 let delivery = Delivery {
                     row,

@@ -3,6 +3,7 @@
 //! Narrowing rounds to nearest even and stores every NaN as one quiet NaN, because the payload
 //! that arithmetic leaves in a NaN differs between instruction sets.
 
+use std::any::TypeId;
 use std::ops::{Add, Mul};
 
 use bytemuck::Pod;
@@ -48,6 +49,12 @@ pub trait Element: Pod + Send + Sync {
             *to = Self::narrow(from);
         }
     }
+}
+
+/// Whether `E` is bfloat16, on a machine where the first of two is the low half of a `u32`.
+#[inline(always)]
+pub fn is_bf16<E: Element>() -> bool {
+    cfg!(target_endian = "little") && TypeId::of::<E>() == TypeId::of::<bf16>()
 }
 
 /// An instruction set that this processor is known to have.

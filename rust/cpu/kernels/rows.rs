@@ -123,27 +123,51 @@ impl<'a> Rows<'a> {
 
     /// A row as it arrives: in place if it can be, and otherwise in `landing`.
     pub(super) fn read<'b>(&'b self, idx: usize, landing: &'b mut Landing) -> Result<&'b [u8]> {
+        if self.encoding == Encoding::Plain {
+            return self.stored(idx);
+        }
+        let row = landing.row.take(self.row_bytes);
+        self.read_into(idx, row, &mut landing.encoded)?;
+        Ok(row)
+    }
+
+    /// Writes a row as it arrives. `encoded` is room for its codes.
+    pub(super) fn read_into(
+        &self,
+        idx: usize,
+        out: &mut [u8],
+        encoded: &mut Vec<u8>,
+    ) -> Result<()> {
         let (isa, mut stored) = (Isa::detect(), self.stored(idx)?);
         let (Encoding::Pending(codec, float) | Encoding::Applied(codec, float)) = self.encoding
         else {
-            return Ok(stored);
+            out.copy_from_slice(stored);
+            return Ok(());
         };
         let is_pending = matches!(self.encoding, Encoding::Pending(..));
-        landing.row.resize(self.row_bytes.div_ceil(8), 0);
-        let row = &mut bytemuck::cast_slice_mut(&mut landing.row)[..self.row_bytes];
         with_element!(float, E => match codec {
-            Codec::Wire(format) if is_pending => wire::round::<E>(isa, format, cast(stored)?, cast_mut(row)?),
-            Codec::Wire(format) => wire::decode::<E>(isa, format, stored, cast_mut(row)?),
+            Codec::Wire(format) if is_pending => wire::round::<E>(isa, format, cast(stored)?, cast_mut(out)?),
+            Codec::Wire(format) => wire::decode::<E>(isa, format, stored, cast_mut(out)?),
             Codec::Quant(quant) => {
                 if is_pending {
-                    landing.encoded.resize(self.sent_row_bytes(), 0);
-                    self.send(idx, &mut landing.encoded)?;
-                    stored = &landing.encoded;
+                    encoded.resize(self.sent_row_bytes(), 0);
+                    self.send(idx, encoded)?;
+                    stored = encoded;
                 }
-                quant.decode::<E>(isa, stored, cast_mut(row)?);
+                quant.decode::<E>(isa, stored, cast_mut(out)?);
             }
         });
-        Ok(row)
+        Ok(())
+    }
+
+    /// Starts to fetch the beginning of a row that is to be quantised as it is read.
+    pub(super) fn prefetch(&self, idx: usize) {
+        if let (Encoding::Pending(..), Some(start)) =
+            (self.encoding, idx.checked_mul(self.row_bytes))
+        {
+            let num_bytes = self.row_bytes.min(cache::LONG_PREFETCH_BYTES);
+            cache::prefetch(self.bytes.as_ptr().wrapping_add(start), num_bytes);
+        }
     }
 
     /// A row as it is stored.
@@ -165,14 +189,14 @@ impl<'a> Rows<'a> {
 /// Room to restore one quantised row in.
 #[derive(Clone, Default)]
 pub(super) struct Landing {
-    row: Vec<u64>,
-    encoded: Vec<u8>,
+    row: cache::Room,
+    pub encoded: Vec<u8>,
 }
 
 impl Landing {
     /// The row of `num_bytes` that was last restored here.
-    pub fn row(&self, num_bytes: usize) -> &[u8] {
-        &bytemuck::cast_slice(&self.row)[..num_bytes]
+    pub fn row(&mut self, num_bytes: usize) -> &[u8] {
+        self.row.take(num_bytes)
     }
 }
 

@@ -3,14 +3,12 @@
 //! The loops work on magnitudes, and put the signs back at the end. Like the rest of the
 //! arithmetic, each is written once and compiled for each [`Isa`].
 
-use std::any::TypeId;
-
-use bytemuck::{cast_slice, cast_slice_mut, pod_read_unaligned};
+use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
 
 use super::arithmetic::for_tiles;
 use super::cache;
-use super::element::{Element, Isa, Sum};
+use super::element::{Element, Isa, Sum, is_bf16};
 use super::workers::Tasks;
 use crate::core::codec::Wire;
 use crate::core::tensor::{Tensor, TensorMut, cast};
@@ -49,7 +47,7 @@ macro_rules! for_blocks {
             for_tiles!(part in run.len(), $wire.block_len(), {
                 let $scale = scales[part.start / $wire.block_len()];
                 let $block = run.start + part.start..run.start + part.start + part.len();
-                cache::prefetch_from(&$row[$block.clone()], 2 * RUN_LEN * size_of_val(&$row[0]));
+                cache::prefetch_from(&$row[$block.clone()], cache::LONG_PREFETCH_BYTES);
                 $body
             })
         }))
@@ -69,7 +67,7 @@ pub fn decode<E: Element>(isa: Isa, wire: Wire, encoded: &[u8], out: &mut [E]) {
         isa,
         wire,
         for_tiles!(block in out.len(), wire.block_len(), {
-            let scale = wire.read_scale(&scales[scale_at(wire, block.start)..]);
+            let scale = wire.read_scale(&scales[wire.scale_at(block.start)..]);
             let codes = &codes[wire.code_bytes(block.start)..];
             decode_block(isa, wire, codes, scale, &mut out[block]);
         })
@@ -79,12 +77,17 @@ pub fn decode<E: Element>(isa: Isa, wire: Wire, encoded: &[u8], out: &mut [E]) {
 /// Writes what [`encode`] and then [`decode`] would make of `row`, without making the codes.
 pub fn round<E: Element>(isa: Isa, wire: Wire, row: &[E], out: &mut [E]) {
     #[cfg(target_arch = "x86_64")]
-    if is_bf16::<E>() && isa != Isa::PORTABLE {
+    if can_look_up::<E>(isa) {
         let exact = |row: &[bf16], out: &mut [bf16]| compute_rounded(isa, wire, row, out);
-        // SAFETY: every instruction set but the portable one has AVX2.
+        // SAFETY: `can_look_up` has seen that the processor has AVX2.
         return unsafe { super::lookup::round(wire, cast_slice(row), cast_slice_mut(out), &exact) };
     }
     compute_rounded(isa, wire, row, out);
+}
+
+/// Whether tables can serve. Every instruction set but the portable one has AVX2.
+fn can_look_up<E: Element>(isa: Isa) -> bool {
+    is_bf16::<E>() && isa != Isa::PORTABLE
 }
 
 fn compute_rounded<E: Element>(isa: Isa, wire: Wire, row: &[E], out: &mut [E]) {
@@ -133,16 +136,29 @@ pub fn quantize(code: i32, operands: &[Tensor<'_>], results: &mut [TensorMut<'_>
 }
 
 fn encode_apart<E: Element>(isa: Isa, wire: Wire, row: &[E], codes: &mut [u8], scales: &mut [u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if can_look_up::<E>(isa) {
+        let exact = |row: &[bf16], codes: &mut _, scales: &mut _| {
+            compute_encoded(isa, wire, row, codes, scales)
+        };
+        // SAFETY: `can_look_up` has seen that the processor has AVX2.
+        return unsafe { super::lookup::encode(wire, cast_slice(row), codes, scales, &exact) };
+    }
+    compute_encoded(isa, wire, row, codes, scales);
+}
+
+fn compute_encoded<E: Element>(
+    isa: Isa,
+    wire: Wire,
+    row: &[E],
+    codes: &mut [u8],
+    scales: &mut [u8],
+) {
     for_blocks!(isa, wire, (block, scale) in row, {
-        wire.write_scale(scale, &mut scales[scale_at(wire, block.start)..]);
+        wire.write_scale(scale, &mut scales[wire.scale_at(block.start)..]);
         let codes = &mut codes[wire.code_bytes(block.start)..];
         encode_block(isa, wire, &row[block], scale, codes);
     });
-}
-
-#[inline(always)]
-fn scale_at(wire: Wire, first: usize) -> usize {
-    first / wire.block_len() * wire.scale_bytes()
 }
 
 /// The scale of each block of a run.
@@ -152,13 +168,8 @@ fn scales_of<E: Element>(isa: Isa, wire: Wire, run: &[E]) -> [f32; RUN_LEN / 32]
     for_tiles!(block in run.len(), wire.block_len(), {
         let (idx, block) = (block.start / wire.block_len(), &run[block]);
         // As integers, magnitudes keep their order, and NaN is the largest.
-        largest[idx] = if is_bf16::<E>() {
-            let magnitudes = cast_slice::<E, u16>(block).iter().map(|bits| bits & 0x7fff);
-            u32::from(!magnitudes.fold(u16::MAX, |least, bits| least.min(!bits))) << 16
-        } else {
-            let values = as_f32(isa, block);
-            values[..block.len()].iter().map(|v| v.abs().to_bits()).fold(0, u32::max)
-        };
+        let values = as_f32(isa, block);
+        largest[idx] = values[..block.len()].iter().map(|v| v.abs().to_bits()).fold(0, u32::max);
     });
     let mut scales = [0.0; RUN_LEN / 32];
     for idx in 0..RUN_LEN / wire.block_len() {
@@ -188,17 +199,6 @@ fn encode_block<E: Element>(isa: Isa, wire: Wire, block: &[E], scale: f32, out: 
         return out.fill(0);
     }
     let code = |magnitude| format.encode_magnitude(unscaled(wire, magnitude, scale));
-    if is_bf16::<E>() && len % 2 == 0 {
-        let outs = out.chunks_exact_mut(wire.code_bytes(2));
-        for (out, bytes) in outs.zip(cast_slice(block).chunks_exact(4)) {
-            let pair = Pair::read(bytes);
-            let signs = (pair.signs & 0x8000) >> (16 - format.bits)
-                | pair.signs >> 31 << (2 * format.bits - 1);
-            let codes = code(pair.low) | code(pair.high) << format.bits | signs;
-            out.copy_from_slice(&codes.to_le_bytes()[..wire.code_bytes(2)]);
-        }
-        return;
-    }
     let (values, mut codes) = (as_f32(isa, block), [0; MAX_BLOCK_LEN]);
     for idx in 0..len {
         let sign = values[idx].to_bits() >> 31 << (format.bits - 1);
@@ -251,31 +251,6 @@ fn round_odd_block<E: Element>(wire: Wire, block: &[E], scale: f32, out: &mut [E
     let mut codes = [0; MAX_BLOCK_LEN];
     encode_block(Isa::PORTABLE, wire, block, scale, &mut codes);
     decode_block(Isa::PORTABLE, wire, &codes, scale, out);
-}
-
-/// Two neighbours of bfloat16. One lane of a vector takes both, so nothing is shuffled.
-struct Pair {
-    low: f32,
-    high: f32,
-    /// Their two signs, where they were.
-    signs: u32,
-}
-
-impl Pair {
-    #[inline(always)]
-    fn read(bytes: &[u8]) -> Self {
-        let bits = u32::from_le(pod_read_unaligned(bytes));
-        Self {
-            low: f32::from_bits(bits << 16).abs(),
-            high: f32::from_bits(bits & 0x7fff_0000),
-            signs: bits & 0x8000_8000,
-        }
-    }
-}
-
-#[inline(always)]
-fn is_bf16<E: Element>() -> bool {
-    TypeId::of::<E>() == TypeId::of::<bf16>()
 }
 
 #[inline(always)]
