@@ -7,7 +7,7 @@ const LINE: usize = 64;
 /// How far ahead of its reader a row is fetched. The hardware stops at the end of each page.
 const PREFETCH_BYTES: usize = 512;
 /// The same for a reader that scans a stretch of a row before it works on it.
-pub const LONG_PREFETCH_BYTES: usize = 3072;
+pub const LONG_PREFETCH_BYTES: usize = 2048;
 /// Narrower rows are not worth streaming, or sorting to be read once.
 pub const MIN_STREAMED_ROW_BYTES: usize = 512;
 

@@ -111,9 +111,7 @@ fn each_block<const N: usize>(
         }
         let spans = most.as_flattened().iter().zip(least.as_flattened());
         for (block, (&largest, &least)) in run.iter().zip(spans) {
-            if size_of_val(&row[start..]) > cache::LONG_PREFETCH_BYTES {
-                cache::prefetch_from(block, cache::LONG_PREFETCH_BYTES);
-            }
+            cache::prefetch_from(block, cache::LONG_PREFETCH_BYTES);
             visit(start..start + len, block, Span { largest, least });
             start += len;
         }
