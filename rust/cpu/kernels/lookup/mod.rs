@@ -22,6 +22,9 @@ use crate::core::codec::Wire;
 /// The values whose blocks' largest magnitudes are found together.
 const RUN_LEN: usize = 1024;
 
+/// Writes the codes and the scales of some blocks.
+type Encode<'a> = dyn Fn(&[bf16], &mut [u8], &mut [u8]) + 'a;
+
 /// Writes each block of `row` as it is after travelling, or calls `exact` to do so.
 #[target_feature(enable = "avx2")]
 pub fn round(wire: Wire, row: &[bf16], out: &mut [bf16], exact: &dyn Fn(&[bf16], &mut [bf16])) {
@@ -57,13 +60,7 @@ pub fn round(wire: Wire, row: &[bf16], out: &mut [bf16], exact: &dyn Fn(&[bf16],
 
 /// Writes the codes and the scale of each block of `row`, or calls `exact` to do so.
 #[target_feature(enable = "avx2")]
-pub fn encode(
-    wire: Wire,
-    row: &[bf16],
-    codes: &mut [u8],
-    scales: &mut [u8],
-    exact: &dyn Fn(&[bf16], &mut [u8], &mut [u8]),
-) {
+pub fn encode(wire: Wire, row: &[bf16], codes: &mut [u8], scales: &mut [u8], exact: &Encode<'_>) {
     let tables = tables(wire);
     macro_rules! each_block_of {
         ($wire:expr, $is_quick:ident, $encode:ident) => {
