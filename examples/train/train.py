@@ -117,7 +117,8 @@ def main() -> int:
     batches = sample(text, args.steps, SEQUENCES_PER_DEVICE * num_devices, sizes.length)
     capacity = math.ceil(args.capacity_factor * SEQUENCES_PER_DEVICE * sizes.length * sizes.top_k)
     bounds = {"capacity": capacity, "on_overflow": "drop"}
-    if args.spares:
+    # Which tokens are dropped turns on the last bit, so drops would magnify fp8's rounding.
+    if args.spares or args.fp8:
         bounds = {"spares": sizes.num_experts // args.ep}
     if args.fp8:
         spread = fp8_experts(backend=args.backend, **bounds)

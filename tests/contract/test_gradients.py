@@ -176,7 +176,8 @@ def test_gradients_reach_each_inexact_leaf_of_a_pytree():
         )
         return pull_back(rows)
 
-    gradients, unused = harness.run(count_rows, ids, ones, ones[0])
+    with pytest.warns(UserWarning, match="is rounded to float8_e4m3fn"):
+        gradients, unused = harness.run(count_rows, ids, ones, ones[0])
     counts = reference.combine(np.ones((len(plan.source), 2), np.float32), plan)
     for gradient, leaf in zip(gradients, ones, strict=True):
         harness.assert_same_bits(gradient, counts.astype(leaf.dtype))

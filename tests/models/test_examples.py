@@ -139,10 +139,11 @@ def test_training_follows_the_dense_model_for_100_steps():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("options", [(), ("--spares", "--router=collapse")], ids=["drop", "spares"])
-def test_training_in_fp8_follows_bfloat16_for_100_steps(options):
-    steps, *_ = train("--fp8", *options, first_gap=2e-3, gap=2e-2)
+@pytest.mark.parametrize("router", ["balance", "collapse"])
+def test_training_in_fp8_follows_bfloat16_for_100_steps(router):
+    steps, _, _, dropped = train("--fp8", f"--router={router}", first_gap=2e-3, gap=2e-2)
     assert steps[-1] == 100
+    assert not dropped.any()
 
 
 @pytest.mark.long
