@@ -129,7 +129,7 @@ def test_weights_go_into_the_scales_of_rows_that_stay_quantised():
 
 def test_quantized_experts_are_fetched_narrow_and_get_a_wide_gradient():
     job = problem(jnp.bfloat16, (4,), spares=2)
-    ids = job.operands[0] % 2
+    ids = np.tile(np.int32([0, 1, 0]), (len(job.operands[0]), 1))
     w = inputs.normal(np.random.default_rng(1), (2 * harness.num_ranks(), 40, 3), jnp.bfloat16)
 
     def verbs(ids, w):
