@@ -12,7 +12,7 @@ from moeway import _checks, _primitives, _quantized
 from moeway._config import FLOATS, Config, accumulator
 from moeway._formats import FORMATS
 from moeway._jax.compat import keeping_types, unify, usual_promotion, varying_axes
-from moeway._quantized import Quantized, is_quantized
+from moeway._quantized import Quantized, is_quantized, values_of
 
 Leaf = jax.Array | Quantized
 #: A routing's `source` and `slots`.
@@ -28,18 +28,13 @@ def flatten(
     for path, leaf in paths:
         label = f"{name}{jax.tree_util.keystr(path)}"
         leaf = (_quantized.checked if is_quantized(leaf) else _checks.array)(label, leaf)
-        _checks.rows(label, stored(leaf), num_rows, meaning, num_rows_after)
+        _checks.rows(label, values_of(leaf), num_rows, meaning, num_rows_after)
         if isinstance(leaf, Quantized) and leaf.ndim + leaf.axis < leaf._span:
             raise ValueError(f"{label} is quantised along its first axis, whose rows travel apart")
         if weighted:
             _checks.summable(f"with weights, {label}", leaf)
         leaves.append(leaf)
     return leaves, tree
-
-
-def stored(leaf: Leaf) -> jax.Array:
-    """The array that holds most of a leaf's bytes."""
-    return leaf.values if isinstance(leaf, Quantized) else leaf
 
 
 def quantised(config: Config, leaves: list[Leaf]) -> list[Leaf]:
@@ -97,11 +92,9 @@ def scale(config: Config, tables: Tables, weights: jax.Array, leaf: Leaf) -> Lea
     (rows,) = copy(dataclasses.replace(config, weighted=False), tables, [leaf])
     assert isinstance(rows, Quantized)
 
-    def times(factors: jax.Array, x: jax.Array) -> jax.Array:
-        return (factors.reshape(len(x), *[1] * (x.ndim - 1)) * x).astype(x.dtype)
-
-    values, scales = unify([rows.values, times(jax.lax.stop_gradient(factors), rows.scales)], ())
-    carrier = _quantized.carrier_of(times(factors, rows.dequantize()))
+    scales = _primitives.scale_rows(jax.lax.stop_gradient(factors), rows.scales)
+    values, scales = unify([rows.values, scales], ())
+    carrier = _quantized.carrier_of(_primitives.scale_rows(factors, rows.dequantize()))
     return dataclasses.replace(rows, values=values, scales=scales, carrier=carrier)
 
 

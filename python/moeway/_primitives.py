@@ -150,17 +150,18 @@ def _jvp_beside_the_rows(
         exact = dataclasses.replace(config, grad_wire=None)
         return _bind_exact(dispatch_p, exact, source, slots, weights, _ones(weights))
 
-    rows = _scale(by_row(weights), tokens)
+    rows = scale_rows(by_row(weights), tokens)
     # As in the kernels, there is one NaN. The barrier keeps XLA from leaving the rounding out.
     rows = jax.lax.select(jnp.isnan(rows), jnp.full_like(rows, jnp.nan), rows)
     rows = jax.lax.optimization_barrier(rows)
     # The backward pass then keeps the tokens in their own dtype, and not in that of the weights.
-    terms = [jax.checkpoint(_scale, prevent_cse=False)(by_row(d_weights), tokens)]
+    terms = [jax.checkpoint(scale_rows, prevent_cse=False)(by_row(d_weights), tokens)]
     terms += [_bind_exact(dispatch_p, config, source, slots, weights, d_x)] if _moves(d_x) else []
     return [rows], [_sum(terms, None)]
 
 
-def _scale(factors: Any, rows: Any) -> Any:
+def scale_rows(factors: Any, rows: Any) -> Any:
+    """Each row times its factor, in the dtype of the factors, rounded to that of the rows."""
     factors = factors.reshape(len(rows), *[1] * (rows.ndim - 1))
     return (factors * rows.astype(factors.dtype)).astype(rows.dtype)
 

@@ -131,6 +131,11 @@ def is_quantized(value: Any) -> bool:
     return isinstance(value, Quantized)
 
 
+def values_of(x: jax.Array | Quantized) -> jax.Array:
+    """The values of a `Quantized`, or a plain array itself."""
+    return x.values if isinstance(x, Quantized) else x
+
+
 def checked(name: str, value: Quantized) -> Quantized:
     """A `Quantized` whose arrays fit its format and each other."""
     values = _checks.array(f"the values of {name}", value.values)

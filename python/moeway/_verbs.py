@@ -10,7 +10,7 @@ import jax
 from moeway import _capacity, _checks, _overlap, _payloads, _primitives
 from moeway._config import Config, Wire
 from moeway._jax.compat import split_like, unify, varying_axes
-from moeway._quantized import is_quantized
+from moeway._quantized import is_quantized, values_of
 from moeway._routing import Routing
 
 Tree = TypeVar("Tree")
@@ -96,7 +96,7 @@ def dispatch(
         raise ValueError(
             'dequantize=False keeps rows in their wire format; pass one, as wire="fp8"'
         )
-    arrays = map(_payloads.stored, leaves)
+    arrays = map(values_of, leaves)
     _capacity.warn_if_large(config, sum(math.prod(a.shape[1:]) * a.dtype.itemsize for a in arrays))
     if weights is not None:
         weights = _checks.per_slot("weights", weights, routing._slots.shape[:2])
@@ -232,7 +232,7 @@ def fetch_experts(
     )
     tables = _verified(routing, routing.group_experts, routing._loans)
     # Within one call the gradients vary alike, so arrays that vary over other axes travel apart.
-    kinds = [varying_axes(_payloads.stored(x)) | varying_axes(routing._loans) for x in leaves]
+    kinds = [varying_axes(values_of(x)) | varying_axes(routing._loans) for x in leaves]
 
     def exchange() -> Any:
         fetched = {}

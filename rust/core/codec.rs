@@ -113,7 +113,9 @@ impl Wire {
 /// The value of a `float8_e8m0fnu`: two to the power of `code - 127`, or NaN for 255.
 #[inline(always)]
 pub fn e8m0(code: u8) -> f32 {
-    f32::from_bits(u32::from(code) << 23 | u32::from(code == 0 || code == u8::MAX) << 22)
+    // With the top bit of the fraction, the least is 2^-127 and the greatest is NaN.
+    let code = u32::from(code);
+    f32::from_bits(code << 23 | ((code.wrapping_sub(1) | (code + 1)) & 1 << 8) << 14)
 }
 
 /// The blocks of a row in a [`Quant`]. With few elements, the last ones are empty.

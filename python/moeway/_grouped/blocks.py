@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import triton
 
-from moeway._grouped.operands import Operand, block_of, values_of
-from moeway._quantized import Quantized
+from moeway._grouped.operands import Operand, block_of
+from moeway._quantized import Quantized, values_of
 
 _FRACTION_BITS, _BIAS = 23, 127
 

@@ -31,11 +31,6 @@ def common_dtype(left: Operand, right: Operand) -> np.dtype:
     return jnp.promote_types(wide[0], wide[-1])
 
 
-def values_of(x: Operand) -> jax.Array:
-    """The array that has the operand's shape."""
-    return x.values if isinstance(x, Quantized) else x
-
-
 def block_of(x: Quantized) -> tuple[int, ...]:
     """How many values share a scale along each axis."""
     length = FORMATS[x.format].length or x.shape[x.axis]

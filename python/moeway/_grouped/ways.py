@@ -17,12 +17,11 @@ from moeway._grouped.operands import (
     common_dtype,
     is_narrow,
     result_shape,
-    values_of,
 )
 from moeway._grouped.tiles import by_tiles
 from moeway._jax.compat import usual_promotion
 from moeway._jax.custom_call import custom_call
-from moeway._quantized import Quantized
+from moeway._quantized import Quantized, values_of
 
 #: Up to this many rows of the buffer for each expert, XLA's loops are several times too slow.
 _FEW_ROWS = 32

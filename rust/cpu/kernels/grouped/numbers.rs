@@ -6,6 +6,7 @@ use std::sync::LazyLock;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
+use crate::core::codec::e8m0;
 use crate::core::tensor::{DType, Float, Tensor, cast};
 use crate::cpu::kernels::element::{Element, Isa, Sum};
 use crate::{Error, Result};
@@ -122,9 +123,7 @@ pub struct E8m0(u8);
 impl Plain for E8m0 {
     #[inline(always)]
     fn widen(self) -> f32 {
-        // With the top bit of the fraction, the least is 2^-127 and the greatest is NaN.
-        let code = u32::from(self.0);
-        f32::from_bits(code << 23 | ((code.wrapping_sub(1) | (code + 1)) & 1 << 8) << 14)
+        e8m0(self.0)
     }
 }
 
