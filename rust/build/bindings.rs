@@ -8,6 +8,7 @@ const HEADER: &str = "vendor/xla_ffi/xla/ffi/api/c_api.h";
 const UNUSED: &str = "Error_GetMessage|Handler_Register|Type_Register|ExecutionContext_Get|\
                       DeviceMemory_Allocate|DeviceMemory_Free|ThreadPool_Schedule|ThreadPool_NumThreads";
 
+/// Writes UCX's bindings if `MOEWAY_UCX_HEADER` names its header, and otherwise XLA's.
 pub fn regenerate() -> Result<(), Box<dyn Error>> {
     match std::env::var("MOEWAY_UCX_HEADER") {
         Ok(header) => ucx(&header),

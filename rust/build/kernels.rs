@@ -22,11 +22,13 @@ const BITCODE_FLAGS: &[&str] = &[
 const NO_COMPILER: &str = "there is no compiler for AMD GPUs; set ROCM_PATH to a ROCm \
                            installation, or install clang-22, clang-tools-22 and lld-22";
 
-/// Writes `kernels.hipfb` and `bitcode.rs`, which are empty in a CPU-only build, and names their
-/// architectures and their compiler.
+/// Writes `kernels.hipfb` and `bitcode.rs`, which hold no code in a CPU-only build. It also tells
+/// the crate, through environment variables, for which architectures and by which compiler they
+/// were made.
 ///
-/// `MOEWAY_ROCM_ARCHS` lists the architectures, is `default`, or is `none`. Unless it is unset or
-/// `none`, a missing compiler is an error.
+/// `MOEWAY_ROCM_ARCHS` is a list of architectures, `default` or `none`. If it asks for any
+/// architecture, a missing compiler is an error. If it is unset, the build then goes on for the CPU
+/// only.
 pub fn build() -> Result<(), String> {
     for folder in SOURCES {
         println!("cargo::rerun-if-changed={folder}");
@@ -74,6 +76,7 @@ pub fn build() -> Result<(), String> {
     write("kernels.hipfb", &bundle)
 }
 
+/// Reads an environment variable, and makes cargo build again if it changes.
 fn variable(name: &str) -> Option<String> {
     println!("cargo::rerun-if-env-changed={name}");
     env::var(name).ok().filter(|value| !value.trim().is_empty())
@@ -99,7 +102,8 @@ fn architectures(list: &str) -> Result<Vec<&str>, String> {
 fn rocm_compiler() -> Option<PathBuf> {
     println!("cargo::rerun-if-changed={FIND_ROCM}");
     variable("ROCM_PATH");
-    // maturin sets this for the Python that it builds for. It changes with every isolated build.
+    // maturin sets this to the Python that it builds for. Its path changes with every isolated
+    // build, so a change must not make cargo build again.
     let python = env::var("PYO3_PYTHON").unwrap_or_else(|_| "python3".into());
     let output = Command::new(python).arg(FIND_ROCM).output().ok()?;
     let path = String::from_utf8(output.stdout).ok()?;
@@ -125,9 +129,11 @@ struct Compiler {
     path: PathBuf,
     /// The first line of what it says of its version.
     name: String,
-    /// Covers the compiler's version, the flags and every source.
+    /// A hash of the compiler's version, the flags and every source. Each key of the cache starts
+    /// from it.
     inputs: DefaultHasher,
-    /// Shared by all of cargo's profiles, each of which would otherwise compile the same kernels.
+    /// The folder of compiled outputs. All of cargo's profiles share it, since each would otherwise
+    /// compile the same kernels.
     cache: PathBuf,
 }
 

@@ -7,7 +7,7 @@
 /// How rows are encoded while they travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Codec {
-    /// In a format of the verbs.
+    /// In one of the formats that `wire=` names.
     Wire(Wire),
     /// In a format of mori's.
     Quant(Quant),
@@ -27,7 +27,8 @@ pub enum Wire {
 }
 
 impl Wire {
-    /// Every format, and none, by its code.
+    /// The format that each code of a packed config stands for. Code 0 is for rows that are not
+    /// quantised.
     pub const BY_CODE: [Option<Self>; 5] = [
         None,
         Some(Self::Fp8),
@@ -72,7 +73,7 @@ impl Wire {
         self.code_bytes(len) + self.scale_bytes() * len.div_ceil(self.block_len())
     }
 
-    /// Where among a row's scales that of the block with value number `idx` lies.
+    /// The byte offset, among a row's scales, of the scale that applies to value number `idx`.
     pub const fn scale_at(self, idx: usize) -> usize {
         idx / self.block_len() * self.scale_bytes()
     }
@@ -113,7 +114,8 @@ impl Wire {
 /// The value of a `float8_e8m0fnu`: two to the power of `code - 127`, or NaN for 255.
 #[inline(always)]
 pub fn e8m0(code: u8) -> f32 {
-    // With the top bit of the fraction, the least is 2^-127 and the greatest is NaN.
+    // As an exponent field alone, 0 would be zero and 255 infinity. For those two codes the top bit
+    // of the fraction is set too, which makes them 2^-127 and NaN.
     let code = u32::from(code);
     f32::from_bits(code << 23 | ((code.wrapping_sub(1) | (code + 1)) & 1 << 8) << 14)
 }
@@ -121,10 +123,11 @@ pub fn e8m0(code: u8) -> f32 {
 /// The blocks of a row in a [`Quant`]. With few elements, the last ones are empty.
 pub const NUM_BLOCKS: usize = 56;
 
-/// The formats of mori's combine. They cut a row into [`NUM_BLOCKS`], whatever its length.
+/// The formats of mori's combine. The blockwise ones cut a row into [`NUM_BLOCKS`] blocks, whatever
+/// its length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Quant {
-    /// Nothing.
+    /// Rows travel as they are.
     #[default]
     None = 0,
     /// It saturates to e4m3, with no scale. NaN stays NaN.
@@ -194,13 +197,15 @@ impl Minifloat {
     /// The code nearest to a magnitude that rounds to at most [`Self::max`].
     #[inline(always)]
     pub fn encode_magnitude(self, magnitude: f32) -> u32 {
-        // The shifter's last bits hold the code of the power of two, and the sum adds the steps.
+        // Adding the shifter rounds the magnitude, and leaves it in the sum's last bits as a count
+        // of the format's steps. The shifter's own last bits hold the rest of the code, which
+        // follows from the magnitude's power of two.
         let binade = self.binade(magnitude) - (self.min_exponent << 23);
         let shifter = self.shifter(magnitude) + (binade >> (23 - self.mantissa_bits));
         (magnitude + f32::from_bits(shifter)).to_bits() & 0xff
     }
 
-    /// The value of that code.
+    /// The value of the code that [`Self::encode_magnitude`] gives.
     #[inline(always)]
     pub fn round_magnitude(self, magnitude: f32) -> f32 {
         let shifter = f32::from_bits(self.shifter(magnitude));

@@ -13,8 +13,8 @@ use crate::{Error, Result, ensure};
 pub const VERSION: i32 = 3;
 /// The number of values in the packed form.
 pub const PACKED_LEN: usize = 18;
-/// Version 1 ends before [`Planning`], and these words stand for the rest. Version 2 ends after
-/// it, and takes the last two.
+/// The defaults of the fields that old versions lack. Version 1 ends before [`Planning`], and takes
+/// all of them. Version 2 ends after it, and takes the last two.
 const AFTER_VERSION_1: [i32; 8] = [0, 0, 1, 0, 0, 0, 0, 0];
 
 /// The most devices in a mesh, over all its expert groups.
@@ -23,7 +23,8 @@ pub const MAX_DEVICES: usize = 4096;
 pub const MAX_EXPERTS: usize = 1 << 16;
 /// The most slots of one token.
 pub const MAX_TOP_K: usize = 256;
-/// The most ranks that can lend each other experts. An expert travels as a token, with a slot for each.
+/// The most ranks that can lend each other experts. A lent expert's weights travel as a token that
+/// has one slot for each rank.
 pub const MAX_LENDING_RANKS: usize = MAX_TOP_K;
 /// The most rows in a buffer, and the most slots in an expert group: both are counted in int32.
 pub const MAX_ROWS: usize = i32::MAX as usize;
@@ -46,24 +47,27 @@ pub enum Overflow {
     Error = 0,
     /// The last ones are left out.
     Drop = 1,
-    /// The fullest buckets are cut, and their senders equally.
+    /// Rows are taken from the fullest buckets, and within a bucket from the ranks that send it the
+    /// most.
     Trim = 2,
 }
 
 /// The options that only a route reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Planning {
-    /// The buckets that each rank has, after its own experts', for experts that it borrows.
+    /// The buckets that each rank has for experts that it borrows. They come after those of its own
+    /// experts. A *bucket* is one expert's run of rows in a receive buffer.
     pub num_spares: usize,
     /// If not zero, the buckets of each rank. A `placement` operand then names their experts.
     pub num_placed: usize,
-    /// The caller takes a buffer in this many equal parts. Lending tries to fit in the first.
+    /// The caller works through the buffer in this many equal parts. Lending tries to fit each
+    /// rank's rows into the first part.
     pub num_rounds: usize,
     /// Whether a `priority` operand orders the rows that are trimmed.
     pub prioritised: bool,
     /// Whether a fault in the operands, or an overflow, is only noted in the `status` result.
     pub flags_faults: bool,
-    /// Whether a route gives its last three results.
+    /// Whether a route also gives the results `layout`, `totals` and `status`.
     pub reports: bool,
 }
 
@@ -222,7 +226,8 @@ impl Config {
         self.num_ranks * self.num_groups
     }
 
-    /// What tokens are sorted by: the experts, or the ranks in the rank layout.
+    /// The number of [queues](crate::core::plan) that tokens are sorted into: one for each expert,
+    /// or in the rank layout one for each rank.
     pub fn num_queues(&self) -> usize {
         match self.layout {
             Layout::Expert => self.num_experts,

@@ -84,7 +84,7 @@ pub enum Error {
     /// The process of the named peer has ended.
     #[error("{0} has died or exited")]
     Died(String),
-    /// The named peer has given up its heap.
+    /// The named peer has closed its heap in good order, and takes no more calls.
     #[error("{0} has finalised its heap")]
     Left(String),
     /// The heap has no room for a block.

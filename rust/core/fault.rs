@@ -13,28 +13,47 @@ use crate::core::tensor::Shape;
 use crate::core::verb::{Terms, Verb};
 use crate::{Error, Result};
 
-/// The causes of a fault. native/include/moeway/status.h says what each means.
-#[allow(missing_docs)]
+/// The causes of a fault. `FaultKind` in native/include/moeway/status.h has the same numbers.
 pub mod kind {
+    /// There is no fault.
     pub const NONE: u32 = 0;
+    /// An expert id is past the last expert.
     pub const BAD_ID: u32 = 1;
+    /// More rows are bound for a rank than its buffer holds.
     pub const OVERFLOW: u32 = 2;
+    /// A routing holds an index that no route has written.
     pub const BAD_ROUTING: u32 = 3;
+    /// The ranks of a call have different signatures.
     pub const MISMATCH: u32 = 4;
+    /// The operand of a combine ends before the last row that is in use.
     pub const TOO_FEW_ROWS: u32 = 5;
+    /// A shmem operation names a PE that does not exist.
     pub const BAD_PE: u32 = 6;
+    /// A shmem operation names an address outside the symmetric heap.
     pub const BAD_ADDRESS: u32 = 7;
+    /// A shmem operation asks for an update that it does not have.
     pub const BAD_OPERATION: u32 = 8;
+    /// A wait reached its deadline.
     pub const STALLED: u32 = 9;
+    /// The host ended a wait, because of Ctrl-C or the exit of the process.
     pub const STOPPED: u32 = 10;
+    /// The process of a peer has ended.
     pub const DIED: u32 = 11;
+    /// The table of a call's GPUs does not match those that are connected.
     pub const BAD_MEMBERS: u32 = 12;
+    /// An entry of a placement is neither an expert nor -1.
     pub const BAD_PLACEMENT: u32 = 13;
+    /// A token asks for an expert that the placement has on no rank.
     pub const UNPLACED: u32 = 14;
+    /// A priority is NaN.
     pub const BAD_PRIORITY: u32 = 15;
+    /// The ranks of an expert group passed different placements.
     pub const UNLIKE_PLACEMENT: u32 = 16;
+    /// A routing was made by another rank.
     pub const FOREIGN_ROUTING: u32 = 17;
+    /// Two calls ran on one GPU at the same time.
     pub const OVERLAPPED: u32 = 18;
+    /// The GPUs are out of step, because they once disagreed about a call's mesh.
     pub const ASTRAY: u32 = 19;
 }
 
@@ -54,7 +73,8 @@ pub struct Fault {
     pub location: u64,
 }
 
-/// The kernels compare these words between the ranks.
+/// What a rank takes a call to be: its verb, sizes and options. The GPU's kernels compare these
+/// words between the ranks.
 pub type Signature = [u32; 16];
 
 /// What the first word of a signature stands for.
@@ -99,14 +119,15 @@ pub fn signature(terms: &Terms, max_tokens: usize, top_k: usize, payloads: &[&Sh
     .map(|word| word as u32)
 }
 
-/// The signature of the roll call that comes before `verb`. No verb has one like it.
+/// The signature of the roll call that comes before `verb`. A roll call is a round that moves no
+/// rows, and only shares the GPUs' faults. Its count of ranks is zero, which no verb's is.
 pub fn roll_call_signature(verb: Verb) -> Signature {
     let mut words = Signature::default();
     words[0] = verb as u32;
     words
 }
 
-/// Puts one word of a signature into words.
+/// Says, for a message, what `value` means as the word at `word_idx` of a [`Signature`].
 fn describe(word_idx: u64, value: u64) -> String {
     let pick = |names: &[&'static str]| names.get(value as usize).copied().unwrap_or("?");
     match word_idx {
@@ -276,9 +297,10 @@ pub fn made_elsewhere(maker: i32) -> Error {
 
 /// Raises the fault of a route on the XLA back end, if there is one.
 ///
-/// Exported programs store its form, which is six words: the cause, the position of the device at
-/// fault, the two indices of an entry, and the two halves of a value. For placements that differ,
-/// the halves are that device's entry and the first rank's.
+/// Exported programs store the form of that record, which is six words: the cause, the position of
+/// the device at fault, the two indices of the entry at fault, and the low and the high half of a
+/// value. For placements that differ, the low half is that device's entry and the high half is the
+/// first rank's.
 pub fn raise_packed(config: &Config, words: &[i32]) -> Result<()> {
     let &[cause @ 0..=7, device_idx @ (0..), token, slot, low, high] = words else {
         return Err(Error::Invalid(format!("{words:?} is not a fault record")));

@@ -104,7 +104,7 @@ impl Shape {
         Self { dtype, dims }
     }
 
-    /// The same rows, but `num_rows` of them.
+    /// The same shape, but with `num_rows` on its first axis.
     pub fn with_rows(&self, num_rows: usize) -> Self {
         let dims = [&[num_rows], self.row_dims()].concat();
         Self::new(self.dtype, &dims)

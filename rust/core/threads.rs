@@ -50,7 +50,7 @@ fn serve() {
     loop {
         if let Some(job) = pool.jobs.pop_front() {
             pool.num_idle -= 1;
-            // A call that a panicking job held fails as it is dropped.
+            // The panic needs no report here. Any call that the job held fails when it is dropped.
             let _ = MutexGuard::unlocked(&mut pool, || {
                 catch_panic(|| {
                     job();

@@ -47,13 +47,14 @@ pub struct Terms {
     /// Where the ranks differ in their token counts, a bound that they share. It replaces the
     /// count in `source`, which is then `rank * max_tokens + token`.
     pub max_tokens: Option<usize>,
-    /// Whether route takes an int32 id past the last expert for no expert, and not for a fault.
+    /// Whether route reads an int32 id past the last expert as "no expert", in place of failing.
     pub skips_bad_ids: bool,
     /// The byte that fills the padding rows of each array of a dispatch. It is zero if not listed.
     pub padding: &'static [u8],
     /// The format in which combine's rows travel, in place of the config's.
     pub quant: Quant,
-    /// The caller's own words for the call, if it has any. Messages then show these.
+    /// The caller's own description of the call, or an empty string. If there is one, the ranks
+    /// compare it too, and on the CPU a disagreement quotes it.
     pub label: String,
 }
 
@@ -197,6 +198,7 @@ pub fn float(shape: &Shape) -> Result<Float> {
     })
 }
 
+/// Reads the sizes from the first two dimensions of `ids` or `slots`, and checks their limits.
 fn sizes(config: &Config, table: &Shape) -> Result<Sizes> {
     let [num_tokens, top_k, ..] = table.dims[..] else {
         return Err(Error::Invalid(format!("{table} is not [tokens, top-k]")));
@@ -213,7 +215,8 @@ fn sizes(config: &Config, table: &Shape) -> Result<Sizes> {
     Ok(Sizes { num_tokens, top_k })
 }
 
-/// The shape that `shape`, which must have `from` rows, takes with `to` rows.
+/// Checks that `shape` has `from` rows, and gives the same shape with `to` rows. Both must be
+/// within the limit on bytes.
 fn moved(name: &str, shape: &Shape, from: usize, to: usize) -> Result<Shape> {
     expect(name, shape, &shape.with_rows(from))?;
     ensure!(

@@ -15,7 +15,8 @@ pub struct Agreement<'a> {
     pub(super) tallies: Vec<Tally<'a>>,
     /// The length of each queue, for each expert group.
     pub(super) totals: Vec<Vec<usize>>,
-    /// The buckets of one device after another.
+    /// The buckets of the whole mesh: those of the first device, then those of the second, and so
+    /// on.
     pub(super) buckets: Vec<Bucket>,
     /// The rows that each of those gets, with its padding.
     pub(super) sizes: Vec<usize>,
@@ -36,8 +37,9 @@ pub(super) struct Share {
 }
 
 impl<'a> Agreement<'a> {
-    /// Lays out every buffer. It raises the first fault that only the whole mesh shows, unless the
-    /// config flags faults. An expert group whose placements differ then routes nothing.
+    /// Lays out the receive buffer of every device. An overflow, or placements that differ, show
+    /// only here, where all tallies are known, and the first such fault is raised. If the config
+    /// flags faults it is only noted, and an expert group whose placements differ routes nothing.
     pub fn reach(config: &Config, tallies: Vec<Tally<'a>>) -> Result<Self> {
         let (mut fault, mut totals, mut buckets) = (None, Vec::new(), Vec::new());
         for (group_idx, group) in tallies.chunks(config.num_ranks).enumerate() {
@@ -88,7 +90,7 @@ impl<'a> Agreement<'a> {
         }
     }
 
-    /// The share of each rank of its expert group in the bucket at `idx` of the mesh.
+    /// What each rank of the expert group sends to the bucket at `idx` of [`Self::buckets`].
     pub(super) fn shares(&self, idx: usize) -> Vec<Share> {
         let (Bucket { queue, stretch }, num_ranks) = (&self.buckets[idx], self.config.num_ranks);
         let Some(queue) = *queue else {
@@ -118,8 +120,8 @@ impl<'a> Agreement<'a> {
         shares.collect()
     }
 
-    /// The same for one device, whose entries start at `position` of the bucket's queue. It looks
-    /// at the other ranks only if the bucket is cut.
+    /// What one device sends to that bucket. The device's entries start at `position` of the
+    /// bucket's queue. The other ranks' tallies are read only if the bucket has to drop rows.
     pub(super) fn share(
         &self,
         idx: usize,

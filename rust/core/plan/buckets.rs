@@ -6,9 +6,10 @@ use std::ops::Range;
 
 use crate::core::config::Config;
 
-/// One run of rows. The default one is unused.
+/// One run of rows in a receive buffer. The default value is a bucket that is not in use.
 #[derive(Clone, Default)]
 pub(super) struct Bucket {
+    /// The queue whose tokens it holds.
     pub queue: Option<usize>,
     /// The positions in that queue.
     pub stretch: Range<usize>,
@@ -21,7 +22,8 @@ impl Bucket {
     }
 }
 
-/// The buckets that a table names. The replicas of an expert share its queue evenly, in order.
+/// The buckets that a placement `table` asks for. The replicas of an expert share its queue evenly,
+/// in order.
 pub(super) fn placed(table: &[i32], totals: &[usize]) -> Vec<Bucket> {
     let queue_of = |&id: &i32| Some(id as usize).filter(|&queue| queue < totals.len());
     let (mut num_replicas, mut num_seen) = (vec![0; totals.len()], vec![0; totals.len()]);
@@ -43,7 +45,8 @@ pub(super) fn placed(table: &[i32], totals: &[usize]) -> Vec<Bucket> {
     )
 }
 
-/// Each queue whole on the rank that owns it, but for what overloaded ranks lend to spare buckets.
+/// The buckets without a placement. Each queue goes to the rank that owns it, except for the parts
+/// that overloaded ranks lend to the spare buckets of others.
 pub(super) fn owned(config: &Config, totals: &[usize]) -> Vec<Bucket> {
     let (num_owned, num_local) = (config.num_owned(), config.num_local_buckets());
     let mut buckets = vec![Bucket::default(); config.num_ranks * num_local];
@@ -59,13 +62,17 @@ pub(super) fn owned(config: &Config, totals: &[usize]) -> Vec<Bucket> {
     buckets
 }
 
-/// Levels the ranks as in the alias method, counting in blocks so that a cut adds no padding.
+/// Moves rows from ranks that are over the limit to the spare buckets of ranks that have room, as
+/// Walker's alias method levels probabilities. It counts in blocks of `alignment` rows, so that
+/// cutting a queue adds no padding.
 ///
-/// The rank with the most room borrows from the rank that is furthest over, and never again. So it
-/// borrows no more experts than one rank owns. It takes only the lender's excess if the other ranks
-/// have room for everybody else's, and otherwise more, up to all its room. The lender then has
-/// room, and borrows in its turn. No step leaves less room than excess, so with a spare for each
-/// owned expert, every rank fits whenever the sum does. Ties go to the lowest rank or expert.
+/// In each step, the rank with the most room borrows from the rank that is furthest over. A rank
+/// borrows only once, so it needs no more spares than one rank owns experts.
+///
+/// The borrower takes just the lender's excess if the other ranks have room for all other excess.
+/// Otherwise it takes more, up to all its room, and the lender then has room and borrows in its
+/// turn. So no step brings the total room below the total excess, and with a spare for each owned
+/// expert, every rank fits whenever the sum does. Ties go to the lowest rank or expert.
 fn lend(config: &Config, buckets: &mut [Bucket]) {
     let (num_owned, num_local) = (config.num_owned(), config.num_local_buckets());
     let limit = config.lending_limit();
@@ -102,7 +109,7 @@ fn lend(config: &Config, buckets: &mut [Bucket]) {
     }
 }
 
-/// Ranks by an amount that is not zero, the largest first.
+/// The ranks that have some excess, or some room, with the largest amount first.
 #[derive(Default)]
 struct Ranking {
     ranks: BinaryHeap<(usize, Reverse<usize>)>,

@@ -6,8 +6,8 @@ use crate::core::config::Config;
 use crate::core::fault::made_elsewhere;
 use crate::core::verb::Sizes;
 
-/// What Python puts in place of each slot's rank when it finds that another rank made the routing.
-/// The row is then `!maker`.
+/// The mark that Python puts in place of each slot's rank when it finds that another rank made the
+/// routing. The slot's row then holds the bitwise complement of that rank.
 const FOREIGN: i32 = -3;
 
 /// Refuses slots that carry that mark.

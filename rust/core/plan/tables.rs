@@ -51,6 +51,7 @@ impl Tables<'_> {
         }
     }
 
+    /// Writes the tables that describe this device's receive buffer.
     fn receive(&mut self, agreement: &Agreement<'_>, device_idx: usize, num_tokens: usize) {
         let config = &agreement.config;
         let senders = &agreement.tallies[device_idx - device_idx % config.num_ranks..];
@@ -74,6 +75,7 @@ impl Tables<'_> {
         *self.demand = saturate(agreement.demands[device_idx]);
     }
 
+    /// Writes `slots`, which says where this device's tokens go.
     fn send(&mut self, agreement: &Agreement<'_>, device_idx: usize) {
         let (config, own) = (&agreement.config, &agreement.tallies[device_idx]);
         let (first, num_local) = (

@@ -6,7 +6,7 @@ use crate::core::config::{Config, Place};
 use crate::core::fault::{bad_placement, bad_priority, unplaced};
 use crate::{Error, Result, ensure};
 
-/// Priorities come as integers in the order of the user's numbers, with this for a NaN.
+/// Priorities arrive as integers that sort as the user's numbers do. This one stands for a NaN.
 pub const NAN_PRIORITY: i32 = i32::MIN;
 
 /// The operands of one rank's route. Those that the config leaves out are empty.
@@ -22,13 +22,14 @@ pub struct Choices<'a, Id> {
     pub priority: &'a [i32],
 }
 
-/// A view of plain words, so that it can travel. An *entry* is one token in one queue, however
-/// many of its slots ask for it.
+/// One rank's tokens in each queue. It is a view of an array of int32, so that it can travel
+/// between processes. An *entry* is one token in one queue, however many of its slots ask for that
+/// queue.
 #[derive(Clone, Copy)]
 pub struct Tally<'a> {
     /// Whether the operands held a fault that was not raised.
     pub(super) is_flagged: bool,
-    /// The operand.
+    /// The rank's `placement` operand, which the ranks compare.
     pub(super) placement: &'a [i32],
     /// The first entry of each queue, and the end of the last.
     starts: &'a [i32],
@@ -62,6 +63,7 @@ impl<'a> Tally<'a> {
             Some(fault) => return Err(fault.on(place)),
             None => {}
         }
+        // `entries` now holds the queue of each slot. Count the tokens in each queue.
         let mut last_tokens = vec![usize::MAX; config.num_queues()];
         for (token, queues) in entries.chunks(top_k).enumerate() {
             for queue in queues.iter().filter_map(|&it| usize::try_from(it).ok()) {
@@ -72,6 +74,7 @@ impl<'a> Tally<'a> {
         for queue in 0..config.num_queues() {
             starts[queue + 1] += starts[queue];
         }
+        // Put each token in its queues, and replace the queue of each slot by its entry.
         let mut ends = starts.to_vec();
         last_tokens.fill(usize::MAX);
         for (token, slots) in entries.chunks_mut(top_k).enumerate() {
@@ -131,8 +134,8 @@ impl<'a> Tally<'a> {
 }
 
 impl<Id: Copy + Into<i128>> Choices<'_, Id> {
-    /// Writes the queue of each slot, or -1, and gives the first fault. What is at fault counts as
-    /// no expert, or as the lowest priority.
+    /// Writes the queue of each slot, or -1, and gives the first fault. A bad id counts as no
+    /// expert, and a NaN counts as the lowest priority.
     fn find_queues(&self, config: &Config, place: Place, queues: &mut [i32]) -> Option<Error> {
         let (num_experts, num_placed) = (config.num_experts, config.planning.num_placed);
         let (mut fault, mut is_placed) = (None, vec![num_placed == 0; num_experts]);

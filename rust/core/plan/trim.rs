@@ -11,14 +11,14 @@ pub(super) fn in_order(sizes: &mut [usize], mut budget: usize) {
     }
 }
 
-/// Cuts the largest of `sizes` to one level, the highest that fits. What is then left of the
-/// budget goes to the first that were cut, one each.
+/// Caps all of `sizes` at the highest level that fits the budget. What is then left of the budget
+/// goes to the first sizes that were capped, one to each.
 pub(super) fn evenly(sizes: &mut [usize], budget: usize) {
     let sum_under = |level: usize| sizes.iter().map(|&size| size.min(level)).sum::<usize>();
     if sum_under(usize::MAX) <= budget {
         return;
     }
-    // Each step shares what is left among those that are still cut.
+    // Each step raises the level by sharing what is left among the sizes that are still above it.
     let (mut level, mut left) = (0, budget);
     loop {
         match left / sizes.iter().filter(|&&size| size > level).count() {
