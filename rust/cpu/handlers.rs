@@ -1,9 +1,12 @@
 //! The custom calls that XLA makes on the CPU.
 //!
-//! A handler never waits on XLA's thread for a peer to come, because beside an independent
-//! collective that deadlocks. So each device leaves its call in the lobby and returns, and the last
-//! one hands the call to a thread of moeway's unless the other processes are there already, and all
-//! on this host. XLA's thread is then free for other work while rows are on the network.
+//! A handler never waits on XLA's thread for a peer to come. That would deadlock if the peer were
+//! first waiting in an independent collective. So each device leaves its call in the lobby and
+//! returns, and the last device to arrive does the work of all.
+//!
+//! It does so on XLA's thread if the other processes are all on this host, and come almost at once.
+//! Otherwise it hands the call to a thread of moeway's, which leaves XLA's thread free for other
+//! work.
 
 use std::sync::Once;
 use std::thread;
@@ -32,7 +35,8 @@ const PRODUCT: &str = "moeway.grouped_matmul";
 /// another thread would cost.
 const PATIENCE: Duration = Duration::from_micros(200);
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
-/// A launch that stalls this soon after another's timeout was queued behind that one.
+/// A launch that stalls this soon after another has timed out is taken to have been queued behind
+/// that one. It does not get a whole timeout of its own.
 const AFTER_A_TIMEOUT: Duration = Duration::from_secs(2);
 
 static LOBBY: Mutex<Lobby<Guest>> = Mutex::new(Lobby::new());
@@ -76,7 +80,8 @@ fn quantize(mut call: Call<'_>) -> Result<()> {
     wire::quantize(code, &operands, &mut results)
 }
 
-/// Gives zeros, whatever its operands hold. What reads them cannot run until those are ready.
+/// Gives zeros, whatever its operands hold. Work that reads the zeros cannot start until those
+/// operands are ready, which is how `meanwhile=` orders work.
 fn after(mut call: Call<'_>) -> Result<()> {
     for result in call.tensors()?.1 {
         result.bytes.fill(0);
@@ -92,7 +97,8 @@ fn identify(call: &mut Call<'_>) -> Result<(Config, usize)> {
     Ok((config, config.device_idx(cast(operands[0].bytes)?)?))
 }
 
-/// Takes `place` and the fault that the XLA back end has found. It gives a zero, or raises.
+/// Raises a fault that the XLA back end has found, or gives a zero if there is none. The operands
+/// are `place` and the fault's record.
 fn check(mut call: Call<'_>) -> Result<()> {
     let (config, _) = identify(&mut call)?;
     let (operands, mut results) = call.tensors()?;
@@ -112,7 +118,7 @@ fn check(mut call: Call<'_>) -> Result<()> {
     }
 }
 
-/// One device's call.
+/// One device's call, while it waits in the lobby and until it is completed.
 struct Guest {
     call: Deferred,
     terms: Terms,
@@ -166,7 +172,8 @@ fn start(launch: Launch, mut guests: Vec<Guest>, last: usize) {
         Err(error) => return fail(launch, error, guests),
     };
     match &work.peers {
-        // Connecting waits for the first call of each other process.
+        // Connecting waits for the first call of each other process, and rows on the network take
+        // long. Neither may hold XLA's thread.
         Some((meeting, _)) if !meeting.is_connected() || meeting.spans_hosts() => {
             threads::spawn(|| work.begin());
         }
@@ -177,9 +184,10 @@ fn start(launch: Launch, mut guests: Vec<Guest>, last: usize) {
 /// A call that all devices of this process have come to.
 struct Work {
     guests: Vec<Guest>,
-    /// The position among them of the device whose thread this began on.
+    /// The position in `guests` of the device that arrived last, on whose thread the work began.
     own: usize,
     launch: Launch,
+    /// If the mesh spans processes, the call's meeting and the first error of its launch.
     peers: Option<(Meeting, Failure)>,
 }
 
@@ -252,7 +260,7 @@ impl Work {
                     settle::wait_until_idle();
                     error
                 }
-                // Of several calls that fail in one launch, the first speaks for all.
+                // If several calls of one launch fail, all raise the error of the first.
                 Some((meeting, failure)) if meeting.team.is_in_step() => {
                     let settle = || {
                         settle::wait_and_close(meeting);
@@ -279,8 +287,10 @@ fn fail(launch: Launch, error: Error, guests: Vec<Guest>) {
 fn watch() {
     let mut last_timeout = None::<Instant>;
     loop {
-        // JAX stalls one queued launch after another, and the program need wait only for the first.
-        // While some thread of Python's runs, it may yet be handing the launch to the other devices.
+        // When JAX stalls, each launch that is queued stalls in turn, and the program should wait
+        // out the timeout only once. So just after a timeout, the limit is cut short if nothing is
+        // running. A thread of Python's that runs may still be handing the launch to the other
+        // devices, so it gets a little time.
         let now = Instant::now();
         let limit = match last_timeout.is_some_and(|last| last.elapsed() < AFTER_A_TIMEOUT) {
             true if settle::is_idle(true) => Duration::ZERO,
@@ -303,6 +313,8 @@ fn watch() {
     }
 }
 
+/// The launch of a call that has waited too long, and its error. If the mesh spans processes this
+/// one gives up, since the others cannot know of the error.
 fn timeout_of(party: &Party<Guest>) -> Option<(Launch, Error)> {
     let guest = party.seats.iter().flatten().next()?;
     let empty = (0..party.seats.len()).filter(|&idx| party.seats[idx].is_none());

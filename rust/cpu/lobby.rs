@@ -1,8 +1,9 @@
 //! Brings together the calls that the devices of one process make.
 //!
-//! XLA starts independent calls in any order, differently on each device, so calls match by
-//! their launch and site, and not by order. A loop repeats both, but a device cannot start
-//! one iteration's call before the last one's has completed.
+//! XLA starts independent calls in any order, differently on each device. So calls are not matched
+//! by their order, but by their *launch*, which is one run of a program, and their *site*, which is
+//! one custom call in that program. A loop repeats both, but a device cannot start one iteration's
+//! call before the previous one has completed.
 
 use std::time::{Duration, Instant};
 
@@ -33,7 +34,7 @@ pub enum Arrival<T> {
     Refused(T, Error),
 }
 
-/// All open parties.
+/// The calls that some devices of this process have reached, and others have not.
 pub struct Lobby<T> {
     parties: Vec<Party<T>>,
     /// The launches that have failed, with why and when.
@@ -55,8 +56,8 @@ impl<T> Lobby<T> {
         }
     }
 
-    /// Seats a device in the oldest party for its call that lacks it. The mesh has `num_devices`, and
-    /// `num_here` of them are in this process.
+    /// Adds a device to the oldest party that is for the same call and still lacks it, or else
+    /// opens a party. The mesh has `num_devices`, and `num_here` of them are in this process.
     pub fn join(
         &mut self,
         launch: Launch,

@@ -1,4 +1,5 @@
-//! Whole calls on arrays that the host owns: what the GPU's kernels are compared with.
+//! Whole calls on arrays that the host owns, and random operands for them. The GPU's kernels are
+//! compared with these.
 
 use bytemuck::Pod;
 use fastrand::Rng;
@@ -90,7 +91,8 @@ impl Array {
 }
 
 /// The operands of a route: ids with repeats and with some that name no expert, and the placement
-/// and priorities that the config asks for. Where the config balances, low ids are more common.
+/// and priorities that the config asks for. If the config has spares or a placement, low ids are
+/// more common, so that there is a load to balance.
 pub fn random_ids(rng: &mut Rng, config: &Config, num_tokens: usize, top_k: usize) -> PerRank {
     let (planning, mut num_experts) = (config.planning, config.num_experts as i32);
     let table_len = (config.num_ranks * planning.num_placed) as i32;

@@ -9,7 +9,7 @@ use crate::core::verb::Verb;
 use crate::ffi::{Call, Memory, Target};
 use crate::{Result, verb_targets};
 
-/// Their names never change.
+/// The posts and the collects. Their names never change.
 pub fn targets() -> Vec<Target> {
     let posts = verb_targets!("moeway_post_", Memory::Host, |_, call| post(call));
     let collects = verb_targets!("moeway_collect_", Memory::Host, collect);
@@ -17,6 +17,7 @@ pub fn targets() -> Vec<Target> {
 }
 
 fn collect(verb: Verb, call: Call<'_>) -> Result<()> {
+    // The verb's own operands come after `place` and the gathered tickets.
     arrive(verb, call, Ok(2))
 }
 

@@ -5,7 +5,8 @@
 //! devices run the same program, so once none of them has anything left to run, each has done
 //! every collective that does not depend on the failed call, and none can be stranded.
 //!
-//! XLA does not say what a device has left to run, so this looks at the state of the threads.
+//! XLA does not say what a device has left to run, so this module reads the state of the threads
+//! from `/proc`. One such reading is called a *look*.
 
 use std::fs;
 use std::sync::OnceLock;
@@ -20,7 +21,8 @@ use crate::settings;
 /// and moeway's count, since the others may never rest.
 const BRIEFLY: Duration = Duration::from_millis(1500);
 const PAUSE: Duration = Duration::from_millis(2);
-/// Work that passes from thread to thread can slip between the reads of one look.
+/// How many looks in a row must find nothing running. One is not enough, because work that passes
+/// from thread to thread can slip between its reads.
 const NUM_QUIET_LOOKS: usize = 3;
 
 /// The name that a thread has while it looks, so that such threads ignore each other.
@@ -31,7 +33,7 @@ pub trait Census: Send + Sync {
     /// The ids of the threads that Python has started.
     fn python_threads(&self) -> Vec<u32>;
 
-    /// Whether one is in a host callback, where it may sleep and yet not be idle.
+    /// Whether a program is in a host callback, where it may sleep and yet not be idle.
     fn is_in_callback(&self) -> bool;
 
     /// Whether launches are pending on more than one set of devices. XLA's threads may then be
@@ -65,8 +67,9 @@ pub fn deadline() -> Deadline {
     Deadline::after(settings::timeout().max(2 * BRIEFLY))
 }
 
-/// Waits until every process of a call that has failed in all of them is idle, and then closes the
-/// launch. They compare their findings after each look, so all stop after the same one.
+/// For a call that has failed in all its processes, waits until all of them are idle. It then
+/// closes the launch, which tells the others that this process will join no more of its calls. The
+/// processes compare their findings after each look, so all stop after the same one.
 pub fn wait_and_close(failed: &Meeting) {
     let mut round = failed.clone();
     round.id = failed.id.of_launch();
@@ -99,7 +102,8 @@ pub fn is_idle(any_thread: bool) -> bool {
     as_looker(|| (0..NUM_QUIET_LOOKS).all(is_quiet))
 }
 
-/// Looks until enough looks in a row are quiet. `share` turns one's own finding into that of all.
+/// Looks until [`NUM_QUIET_LOOKS`] in a row find nothing running. `share` turns this process's
+/// finding into that of all processes.
 fn wait(pids: &[u32], deadline: Deadline, mut share: impl FnMut(Finding) -> Finding) {
     let look = || {
         let is_early = deadline.elapsed() < BRIEFLY;
@@ -126,6 +130,7 @@ fn wait(pids: &[u32], deadline: Deadline, mut share: impl FnMut(Finding) -> Find
     });
 }
 
+/// Runs `work` with this thread renamed to [`LOOKER`].
 fn as_looker<T>(work: impl FnOnce() -> T) -> T {
     let mut name = [0_u8; 16];
     // SAFETY: the first call writes at most 16 bytes, and the second reads a C string.
@@ -154,7 +159,8 @@ fn is_running(pids: &[u32], any_thread: bool) -> bool {
         .flat_map(|task| fs::read_to_string(task.path().join("stat")));
     let threads = Vec::from_iter(stats.filter_map(|line| Thread::read(&line)));
     let runs_programs = |thread: &Thread| {
-        // JAX 0.9.1 leaves one of XLA's two pools without a name, but starts both together.
+        // JAX 0.9.1 leaves the threads of one of XLA's two pools without a name. But it starts both
+        // pools together, so those threads are known by their time of birth.
         let is_twin = |other: &Thread| {
             other.name.contains("XLAEigen") && other.born.abs_diff(thread.born) < 10
         };

@@ -10,9 +10,9 @@ use crate::cpu::kernels::{Offer, Participant, route};
 pub struct Part<'a> {
     /// Its position in the mesh.
     pub mesh_idx: usize,
-    /// The operands that [`Verb`](crate::core::verb::Verb) lists, after `place`.
+    /// The operands that [`Verb`] lists, after `place`.
     pub operands: Vec<Tensor<'a>>,
-    /// The results that it lists.
+    /// The results that [`Verb`] lists.
     pub results: Vec<TensorMut<'a>>,
 }
 

@@ -1,4 +1,4 @@
-//! Tells which calls of different processes belong together, with no word between them.
+//! Tells which calls of different processes belong together, without any message between them.
 //!
 //! XLA starts independent calls in a different order in each process, and its own ids differ
 //! between processes. But Python numbers the custom calls of a program just before it is compiled,
@@ -95,13 +95,16 @@ pub type Failure = Arc<OnceLock<Error>>;
 struct Current {
     launch: Launch,
     program: u32,
+    /// How many launches on these devices came before it.
     number: u64,
-    /// For each number of a site, XLA's copy of it and how often that has been passed.
+    /// By the number that Python gave a site: the number that XLA's instantiate stage gave it, and
+    /// how often this launch has passed through it. A second number from XLA means that it has
+    /// copied the call.
     passes: HashMap<u32, (u64, u32)>,
     failure: Failure,
 }
 
-/// The counts of one process.
+/// One process's counts of launches and calls, by the hash of their mesh.
 #[derive(Default)]
 pub struct Matcher(BTreeMap<u64, Current>);
 
@@ -111,7 +114,8 @@ impl Matcher {
         Self(BTreeMap::new())
     }
 
-    /// Gives its meeting to a call that all devices of this process have come to.
+    /// Counts a call that all devices of this process have come to. It gives the meeting in which
+    /// the processes make that call, and the place for the first error of its launch.
     pub fn next(&mut self, site: Site, launch: Launch) -> Result<(Meeting, Failure)> {
         let Site {
             mut id,

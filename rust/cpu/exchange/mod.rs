@@ -1,7 +1,9 @@
 //! The exchange on the CPU: one call of a verb, for all the ranks that this process holds.
 //!
-//! Every rank *offers* some arrays, and *pulls* its results from the offers of its group. One
-//! process, several, and several hosts differ only in where a peer's offer is found:
+//! Every rank *offers* some arrays, and *pulls* its results from the offers of its group. Rows for
+//! another process are copied into shared memory, as a *parcel*. Those for another host go to one
+//! rank there, the sender's *relay*. One process, several, and several hosts differ only in where a
+//! peer's offer is found:
 //!
 //! | the peer is | its offer is | see |
 //! | --- | --- | --- |
@@ -25,7 +27,8 @@ use crate::Result;
 use crate::core::verb::Terms;
 use crate::peers::Meeting;
 
-/// Each call holds this while it moves rows between processes, and may sleep on the network.
+/// Each call holds a read lock on this while it moves rows between processes. Its thread may then
+/// sleep on the network, and must not be taken for idle.
 static UNDER_WAY: RwLock<()> = RwLock::new(());
 
 /// Whether a call that all its processes have agreed to has yet to finish in this one.

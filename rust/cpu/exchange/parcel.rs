@@ -12,8 +12,9 @@ use crate::peers::{LINE, Segment, Window};
 /// Rows go to another host this many bytes at a time, so that they are sent while in the cache.
 pub const CHUNK_BYTES: usize = 1 << 20;
 
-/// The number of rows, the bytes of a row of the first array, and [`Parcel::reply_offset`]. Ranks
-/// with more tokens have a longer tally, so the reader cannot take that size from its own.
+/// The number of rows, the bytes of a row of the first array, and [`Parcel::reply_offset`]. The
+/// row's size is there for route, whose one row is a tally: a rank with more tokens has a longer
+/// one, so the reader cannot take the size from its own.
 type Header = [usize; 3];
 
 /// Some rows of some arrays.
@@ -87,11 +88,11 @@ impl<'a> Parcel<'a> {
         window.put(start + num_sent, &chunk)
     }
 
-    /// Reads the parcel at `start`, whose arrays are like those of `like`.
+    /// Reads the parcel at `start`. Its arrays have the row sizes and encodings of `like`.
     ///
     /// # Safety
     ///
-    /// It has been written in full, and its room is not freed while the result lives.
+    /// The parcel has been written in full, and its room is not freed while the result lives.
     pub unsafe fn open(segment: &'a Segment, start: usize, like: &[Rows<'_>]) -> Result<Self> {
         // SAFETY: the caller's promise, for ranges that lie within the parcel.
         let bytes = |at, len| unsafe { segment.bytes(start + at, len) };

@@ -1,8 +1,9 @@
 //! What the processes of a call share.
 //!
 //! Each process copies the rows that other processes read into a [parcel](super::parcel) for each
-//! of its ranks. Its record in the call's meeting says where those are. The processes of its host
-//! read them in place, and then release them.
+//! of its ranks. It then sends the others a *record* that says where those are; that trade of
+//! records is the call's *meeting*. The processes of its host read the parcels in place, and then
+//! release them.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
@@ -33,7 +34,8 @@ pub struct Shared {
     pub loan: Loan,
     /// One for each device of the mesh, once the processes have met.
     pub addresses: Vec<Address>,
-    /// Whether every rank has passed a placeholder for its routing, so that no rows can be found.
+    /// Whether every rank has passed a placeholder of zeros for its routing. The results are then
+    /// zeros too.
     pub is_void: bool,
     /// Whether each rank sums its rows for the others, as a relay does for other hosts.
     pub sums_for_neighbours: bool,
@@ -50,13 +52,16 @@ impl Shared {
             team.clone(),
             meeting.peers.iter().copied().filter(is_neighbour).collect(),
         );
-        // A relay replies with one sum, which is a rank's only if each process of the host has one.
+        // A combine that rounds twice needs one sum from each rank. A relay replies with one sum
+        // for its process, so that serves only if each process has one rank and all are on this
+        // host.
         let num_peers = meeting.peers.len();
         let sums_for_neighbours = terms.verb == Verb::Combine
             && terms.config.rounds_twice
             && num_peers == terms.config.num_devices()
             && num_peers == loan.readers.len() + 1;
-        // Relays reply to a combine, so none of its rows is copied unless neighbours read them.
+        // In a combine, other hosts get sums from a relay and read no rows. So rows are copied only
+        // if other processes of this host will read them.
         let is_read = matches!(terms.verb, Verb::Route | Verb::Dispatch)
             || !(loan.readers.is_empty() || sums_for_neighbours);
         let words = catch_panic(|| write_parcels(terms, parts, heap.own(), &loan, is_read));
@@ -89,6 +94,8 @@ impl Shared {
         outcome
     }
 
+    /// Takes the addresses from the records, and checks that the routings belong together.
+    /// [`write_parcels`] says what the words of a record are.
     fn read(&mut self, terms: &Terms, records: &[Record]) -> Result<()> {
         let (mut addresses, mut checksum, mut num_real) = (BTreeMap::new(), 0_usize, 0);
         for (&peer, record) in self.meeting.peers.iter().zip(records) {
@@ -141,13 +148,14 @@ impl Shared {
 
     /// A parcel of this call, which a peer of this host has said is at `offset` of its heap.
     pub fn open(&self, peer: usize, offset: usize, like: &Offer<'_>) -> Result<Parcel<'_>> {
-        // SAFETY: a peer names a parcel only once it is whole, and keeps it until `release`, which
-        // takes `self`.
+        // SAFETY: a peer tells the offset of a parcel only once it is whole. It keeps the room
+        // until this process calls `release`, which consumes `self` and so ends the borrow.
         unsafe { Parcel::open(segment_of(self.meeting.team.heap(), peer)?, offset, like) }
     }
 
-    /// Tells the other processes of this host that this one has finished with their parcels. Of
-    /// the errors that come after the meeting, only those of a route's plan are known to all.
+    /// Tells the other processes of this host that this one has finished with their parcels, and
+    /// passes `outcome` on. Every process finds an overflow or a disagreement in a route's plan.
+    /// Any other error after the meeting may be this one's alone, so it gives up.
     pub fn release(self, outcome: Result<()>) -> Result<()> {
         let team = &self.meeting.team;
         for &(peer, counter) in &self.lenders {
@@ -166,9 +174,10 @@ fn segment_of(heap: &Heap, peer: usize) -> Result<&Segment> {
     segment.ok_or_else(|| Error::Internal("a peer of another host is not mapped".into()))
 }
 
-/// Gives the words of the record: the loan's counter, the checksum of the routings, whether any of
-/// them is more than a placeholder, and then the position in the mesh, the offset and the largest
-/// size of each parcel. Unless the offer `is_read` by other processes, the parcels hold no rows.
+/// Writes a parcel for each of `parts`, and gives the words of this process's record. The first
+/// three are the offset of the loan's counter, the checksum of the routings, and whether any
+/// routing is more than a placeholder. Three more follow for each parcel: its rank's position in
+/// the mesh, its offset and its largest size. Unless `is_read`, the parcels hold no rows.
 fn write_parcels(
     terms: &Terms,
     parts: &[Part<'_>],

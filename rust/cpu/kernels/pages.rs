@@ -1,4 +1,4 @@
-//! Help from the kernel for large results.
+//! Advice to Linux about the pages of large results.
 //!
 //! XLA maps fresh memory for each large result on every launch, so page faults cost more than
 //! the copy unless the pages are huge, and padding is cheapest when it is never touched.
@@ -37,7 +37,8 @@ pub fn make_huge(buffer: &mut [u8]) {
 /// It is only a hint.
 pub fn prepare(run: &mut [u8]) {
     let pages = whole_pages(run, *PAGE_BYTES).1;
-    // Within a launch XLA reuses its buffers, and the call would still walk every page.
+    // Within a launch XLA reuses its buffers. Their pages are there already, and the call would
+    // still walk every one of them.
     if pages.len() >= MIN_ADVISED_BYTES && !is_resident(&pages[pages.len() - *PAGE_BYTES..]) {
         advise(pages, libc::MADV_POPULATE_WRITE);
     }
@@ -49,8 +50,9 @@ fn is_resident(page: &[u8]) -> bool {
     unsafe { libc::mincore(page.as_ptr().cast_mut().cast(), 1, &mut state) == 0 && state & 1 == 1 }
 }
 
-/// Fills a buffer with zeros. Its pages go back to the kernel instead of being written, but for
-/// the rest of the huge page that it starts in: splitting that costs more than the writes.
+/// Fills a buffer with zeros. Whole pages are handed back to Linux in place of being written. The
+/// rest of the huge page that the buffer starts in is written, because splitting that page would
+/// cost more.
 pub fn zero(buffer: &mut [u8]) {
     let head_len = whole_pages(buffer, HUGE_PAGE_BYTES).0.len();
     let (head, rest) = buffer.split_at_mut(head_len);

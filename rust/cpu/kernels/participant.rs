@@ -74,7 +74,7 @@ impl<'a> Participant<'a> {
         first..first + self.terms.config.num_ranks
     }
 
-    /// The arrays that the readers take from this rank.
+    /// The arrays that other ranks read from this one.
     pub fn offer(&self) -> Result<Offer<'_>> {
         let codec = self.terms.codec();
         match self.terms.verb {
@@ -109,7 +109,7 @@ impl<'a> Participant<'a> {
         }
     }
 
-    /// The rows of each array of its offer.
+    /// The number of rows in each array of its offer.
     pub fn num_offered(&self) -> Result<usize> {
         Ok(match self.terms.verb {
             Verb::Route => 1,
@@ -152,8 +152,8 @@ impl<'a> Participant<'a> {
         plan::checksum(config, sizes, self.mesh_idx, source, slots).ok_or_else(foreign_routing)
     }
 
-    /// Whether its routing is all zeros, as the first carry of a loop may be. JAX also passes such
-    /// a placeholder to the derivative of a branch that was not taken.
+    /// Whether its routing is a placeholder of zeros, as the first carry of a loop may be. JAX also
+    /// passes such a one to the derivative of a branch that was not taken.
     pub fn has_placeholder(&self) -> bool {
         let is_zero = |table: &Tensor<'_>| table.bytes.iter().all(|&byte| byte == 0);
         self.terms.verb != Verb::Route && self.operands[..2].iter().all(is_zero)
@@ -219,13 +219,15 @@ impl<'a> Participant<'a> {
         Ok(())
     }
 
-    /// The sizes of a rank with the most tokens that any may have. `source` counts in those.
+    /// Its sizes, but with the most tokens that any rank may have. An entry of `source` is a rank
+    /// times that number, plus a token.
     pub(super) fn largest(&self) -> Sizes {
         let Sizes { num_tokens, top_k } = self.sizes;
         let num_tokens = self.terms.max_tokens.unwrap_or(num_tokens);
         Sizes { num_tokens, top_k }
     }
 
+    /// Its last operand, which gives the dtype and the length of a row.
     fn payload(&self) -> Tensor<'a> {
         self.operands[self.operands.len() - 1]
     }

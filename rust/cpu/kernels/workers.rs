@@ -84,7 +84,8 @@ impl<'a> Tasks<'a> {
     pub fn run(self) -> Result<()> {
         let wanted = (self.num_bytes / MIN_BYTES_PER_THREAD).min(self.tasks.len());
         let num_workers = wanted.clamp(1, num_threads());
-        // Each worker has a stretch of its own, since two that fault in one huge page both clear it.
+        // Each worker starts on its own stretch of neighbouring tasks. If two threads fault in the
+        // same huge page at once, each of them clears it.
         let stretch_len = self.tasks.len().div_ceil(num_workers);
         let mut tasks = self.tasks.into_iter().enumerate();
         let stretch = |_| Mutex::new(tasks.by_ref().take(stretch_len).collect::<VecDeque<_>>());
@@ -118,7 +119,8 @@ impl<'a> Tasks<'a> {
     }
 }
 
-/// One thread's work on tasks. It holds the floating-point mode that the thread had before.
+/// Lives while a thread runs tasks, and holds the floating-point mode that the thread had before.
+/// Dropping it restores that mode, and completes the stores that the tasks have streamed.
 ///
 /// XLA's threads flush subnormals to zero, and threads that they start inherit that. While this
 /// lives the thread keeps them, so the bits do not depend on which thread ran a task.

@@ -6,8 +6,8 @@
 //! - In route and dispatch, the ranks of that host read the parcel in place.
 //! - In combine and the weight gradient, the rows stay on their host, and the relay [`replies`].
 //!
-//! A combine that rounds twice, on one host with a process for each rank, takes each process for a
-//! host. One row then comes back from each rank.
+//! A combine that rounds twice needs each rank's sum. So on one host with a process for each rank,
+//! it treats each process as a host, and one row for each token comes back from each rank.
 //!
 //! A relay first makes room for the parcels, and tells their senders where it is. No process waits
 //! for a message before it has done that, and none waits for a reply before it has answered its own
@@ -30,7 +30,8 @@ use crate::cpu::kernels::{Offer, Participant};
 use crate::peers::topology::Topology;
 use crate::peers::{CallId, Team, Window};
 
-/// What a message says about the rank that is its subject.
+/// The kind of a message. Each message is about one sending rank, its *subject*, and holds one
+/// number.
 #[derive(Clone, Copy)]
 enum Topic {
     /// Its relay has room for its parcel at this offset.
@@ -41,8 +42,8 @@ enum Topic {
     Reply,
 }
 
-/// The ranks that read each other's offers, where they are on several hosts. They are numbered
-/// from the first of them.
+/// The ranks that read each other's offers, and the hosts that they are on. In its methods, ranks
+/// are numbered from the first of them.
 struct Crossing<'a> {
     shared: &'a Shared,
     team: &'a Team,
@@ -54,8 +55,9 @@ struct Crossing<'a> {
     host: usize,
 }
 
-/// Serves `ranks` where they read the offers of other hosts. It adds those to `offers`, or else
-/// writes a rank's results itself. It returns the ranks whose results it has not written.
+/// Does the part of the work of `ranks` that needs other hosts. For route and dispatch, it adds the
+/// offers of those hosts to `offers`. For combine and the weight gradient, it writes the results
+/// itself. It returns the ranks whose results it has not written.
 pub fn cross<'a, 'b>(
     shared: &'a Shared,
     mut ranks: Vec<Rank<'a, 'b>>,
@@ -122,6 +124,7 @@ impl<'a> Crossing<'a> {
                 self.send(own, host, &parcel)?;
             }
         }
+        // As a relay, tell every process of this host where each parcel has arrived.
         let members = self.topology.members(self.host).iter();
         let peers: BTreeSet<_> = members.map(|&member| self.addresses[member].peer).collect();
         for sender in self.senders() {
@@ -142,7 +145,8 @@ impl<'a> Crossing<'a> {
         Ok(())
     }
 
-    /// The tokens of a rank that have a slot on each host. A tally is one row, which all need.
+    /// The tokens of a rank that have a slot on each host. In a route the offer is a single row,
+    /// the tally, which every host needs.
     fn tokens_by_host(&self, rank: &Participant<'_>) -> Result<Vec<Vec<u32>>> {
         if rank.terms.verb == Verb::Route {
             return Ok(vec![vec![0]; self.topology.num_hosts()]);

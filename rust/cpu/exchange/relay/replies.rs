@@ -1,8 +1,9 @@
 //! Combine and the weight gradient across hosts, where the rows stay on their host.
 //!
-//! A rank sends its relay the slots of its tokens, with their weights or the tokens themselves.
-//! The relay makes the same call on those, with the slots of other hosts left out, and sends the
-//! results back. A partial sum then takes the place of the first slot that it stands for.
+//! A rank sends its relay the slots of its tokens, with their weights or the tokens themselves. The
+//! relay makes the same call on those, with the slots of other hosts left out, and sends the
+//! results back. In a combine, the sender then adds each host's partial sum where the token's first
+//! slot on that host stood.
 
 use super::{Crossing, Topic};
 use crate::core::codec::Codec;
@@ -46,7 +47,8 @@ fn reply_rows<'a>(like: &Participant<'_>, shape: &'a Shape, bytes: &'a [u8]) -> 
     Rows::of(Tensor { shape, bytes }, codec)
 }
 
-/// Makes the call of `like` on `offers`, with other operands in place of its first ones per token.
+/// Computes `result` from `offers` as the rank `like` would, but with `per_token` in place of its
+/// slots and, if a second array is given, of its weights or tokens.
 fn compute(
     terms: &Terms,
     like: &Participant<'_>,
@@ -140,7 +142,8 @@ impl Crossing<'_> {
         let slots = self.only_here(parcel.arrays[0].bytes)?;
         let mut arrays = parcel.arrays.clone();
         arrays[0].bytes = bytemuck::cast_slice(&slots);
-        // Whether single rows are quantised is up to the offers. A sum is, once, as it is sent.
+        // The offers already say whether single rows are quantised. A partial sum is quantised only
+        // once, as it is sent, so this call must not do it too.
         let mut terms = like.terms.clone();
         terms.config.wire = None;
         let (row_bytes, num_tokens) = (result.row_bytes()?, parcel.numbers.len());
@@ -173,7 +176,7 @@ impl Crossing<'_> {
         Ok(())
     }
 
-    /// The same slots, but for those on other hosts.
+    /// A copy of `slots` in which those on other hosts go nowhere.
     fn only_here(&self, slots: &[u8]) -> Result<Vec<Slot>> {
         let keep = |&slot: &Slot| match self.topology.host_of_slot(slot) {
             Some(host) if host != self.host => NOWHERE,
@@ -231,7 +234,8 @@ impl Crossing<'_> {
         compute(own.terms, own, &[table], offers, TensorMut { shape, bytes })?;
         for (_, rows) in replies {
             for &token in rows.numbers.unwrap_or_default() {
-                // Each host leaves all bits of the other hosts' products zero.
+                // Each product is computed on one host and is all zero bits on the others, so OR
+                // merges them.
                 let out = bytes[token as usize * rows.row_bytes..].iter_mut();
                 out.zip(rows.stored(token as usize)?)
                     .for_each(|(out, byte)| *out |= byte);
