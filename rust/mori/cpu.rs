@@ -104,7 +104,7 @@ impl Rank {
     /// Runs `step` on a thread of its own.
     fn defer(self, call: Call<'_>, name: &'static str, step: Step) -> Result<()> {
         if self.state.is_busy.swap(true, SeqCst) {
-            // Another rank may start the two in the other order, and be given the wrong rows.
+            // Another rank may start the two calls in the other order, and be given the wrong rows.
             let problem = format!("two calls of one rank ran at the same time; {REMEDY}");
             let outcome = self.pe.team().or_give_up(Err(Error::Invalid(problem)));
             return outcome.map_err(|error| self.pe.explain(name, error));
@@ -231,7 +231,8 @@ impl Rank {
         let (max_tokens, world_size) = (config.max_tokens as i32, config.world_size as i32);
         let sources = tables[SOURCE_TABLE].values::<i32>();
         for (position, &source) in cast_mut(outputs[0].bytes)?.iter_mut().zip(sources) {
-            // For padding, which is -1, this gives -1.
+            // `source` is `rank * max_tokens + token`, and mori's position is `rank * world_size *
+            // max_tokens + token`. Padding stays -1.
             *position = (source.max(0) / max_tokens) * (world_size - 1) * max_tokens + source;
         }
         Ok(at.mark.unwrap_or(0))

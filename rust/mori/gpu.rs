@@ -1,7 +1,7 @@
 //! `moeway.mori` on a GPU: the verbs in the rank layout, with each op's routing kept on the device.
 //!
-//! The operands and results are those of the CPU's calls. A token only orders them, so none is
-//! written.
+//! The operands and results are those of the CPU's calls. XLA's token only orders the calls, so
+//! nothing is written to it.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -23,7 +23,8 @@ use crate::{Error, Result, ensure, session_targets};
 /// size.
 const MAX_TABLE_BYTES: usize = 256 << 20;
 
-/// `slots` for all tokens that a rank may have, `source`, `expert`, and two counts.
+/// The device memory of one op's routing: `slots` for all tokens that a rank may have, `source`,
+/// `expert`, `group_sizes` and `demand`.
 type Tables = Option<Arc<DeviceMemory>>;
 
 /// What the calls of one rank share.
@@ -44,6 +45,7 @@ fn shapes(config: &Config) -> [Shape; 5] {
     [&slots[..], &rows, &rows, &[1], &[1]].map(|dims| Shape::new(DType::I32, dims))
 }
 
+/// The tables of a dispatch, which lie one after another in its memory.
 fn tables<'a>(route: &Latest<Tables>, shapes: &'a [Shape; 5]) -> [DeviceArray<'a>; 5] {
     let mut end = route.tables.as_ref().map_or(0, |memory| memory.address());
     shapes.each_ref().map(|shape| {
@@ -123,7 +125,8 @@ pub fn targets() -> Vec<Target> {
     .concat()
 }
 
-/// One of the drop-in's calls. It needs what [`Work::queue`] does, and checks the shapes itself.
+/// One of the drop-in's calls. It checks the shapes itself, and its caller must ensure what the
+/// caller of [`Work::queue`] must.
 type Step = unsafe fn(&Call<'_>, &mut Routes) -> Result<()>;
 
 struct Request(Step, Options);
@@ -218,6 +221,11 @@ impl Call<'_> {
     }
 }
 
+/// Queues a route, and then a dispatch of the four arrays.
+///
+/// # Safety
+///
+/// As for [`Work::queue`].
 unsafe fn dispatch(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
     let num_tokens = call.options.check_dispatch(call.buffers)?;
     let (Options { config, op, .. }, [inputs, outputs]) = (call.options, call.arrays());
@@ -241,6 +249,11 @@ unsafe fn dispatch(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
     Ok(())
 }
 
+/// Queues a combine of the rows, and one of the weights if there are any.
+///
+/// # Safety
+///
+/// As for [`Work::queue`].
 unsafe fn combine(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
     call.options.check_combine(call.buffers)?;
     let (Options { config, op, .. }, [inputs, outputs]) = (call.options, call.arrays());
@@ -267,6 +280,11 @@ unsafe fn combine(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
     Ok(())
 }
 
+/// Queues the kernel that turns `source` into mori's source positions.
+///
+/// # Safety
+///
+/// As for [`Work::queue`].
 unsafe fn source(call: &Call<'_>, routes: &mut Routes) -> Result<()> {
     call.options.check_source(call.buffers)?;
     let (Options { config, op, .. }, kernels) = (call.options, call.pe.kernels());

@@ -1,7 +1,7 @@
 //! Which dispatch a combine undoes.
 //!
-//! It is the op's latest. That is well defined in new programs, whose calls run in the order
-//! written.
+//! A combine undoes the latest dispatch of its op. That is well defined in new programs, whose
+//! calls run in the order written.
 //!
 //! In a program that release 0.1.0 exported, XLA keeps the order only within one function, so a
 //! dispatch from another function can come between a dispatch and its combine. To detect that, each

@@ -1,8 +1,9 @@
 //! `moeway.mori`: the dispatch and combine of mori's JAX binding, as adapters over the verbs.
 //!
-//! Its dispatch is a route and a dispatch in the rank layout, and its combine is two combines: one
-//! of the rows, and one of the weights. The adapters keep each op's routing in between. Its ranks
-//! compile different programs, so their calls are matched by their order.
+//! mori's dispatch is a route and a dispatch in the rank layout, and its combine is two combines:
+//! one of the rows, and one of the weights. Both are methods of an *op*, an `EpDispatchCombineOp`,
+//! and the adapters keep each op's routing in between. mori's ranks compile different programs, so
+//! their calls are matched by their order.
 
 mod config;
 pub mod cpu;

@@ -1,8 +1,8 @@
 //! The attributes and the buffers of the drop-in's custom calls, on every platform.
 //!
-//! Each has the attributes `config` and `options`. Its first operand and last result are XLA
-//! tokens, which order it; a program of release 0.1.0 has int32 stand-ins there. Weights or scales
-//! that the caller left out have rows of no elements.
+//! Each call has the attributes `config` and `options`. Its first operand and last result are XLA
+//! tokens, which order it; a program that release 0.1.0 exported has int32 arrays in their place.
+//! Weights or scales that the caller left out have rows of no elements.
 //!
 //! | call | operands | results |
 //! | --- | --- | --- |

@@ -1,6 +1,6 @@
 //! Lets the process exit cleanly while calls are in flight.
 //!
-//! Our threads run the rest of XLA's programs, so they must be done before XLA is torn down.
+//! moeway's threads run the rest of XLA's programs, so they must be done before XLA is torn down.
 
 use std::ffi::{c_int, c_void};
 use std::io::Write;
@@ -12,7 +12,8 @@ use crate::cpu::settle;
 use crate::ffi::{next_site, num_deferred};
 use crate::peers::{Deadline, deadline};
 
-/// How long calls may go on, since peers may need them; then how long they have to fail.
+/// How long the calls in flight may go on, since peers may need them. Those that are left then have
+/// as long again to fail.
 const GRACE: Duration = Duration::from_secs(3);
 
 unsafe extern "C" {
@@ -23,7 +24,8 @@ unsafe extern "C" {
 /// Lets the calls in flight finish, and fails those that take too long. A GPU's fault that no call
 /// has raised is printed, and makes the process fail.
 pub fn wind_down() {
-    // Sites count from 1, and without one no program has a call to make.
+    // Each compiled custom call gets a site number, counting from 1. If none has been given out, no
+    // program has a call to make.
     if next_site() > 1 {
         drain();
     }
@@ -48,8 +50,9 @@ fn report(mut faults: Vec<Error>) {
     }
 }
 
-/// Python's hooks cannot set the status. This runs after all of them, and after its files are
-/// flushed, so it cuts short nothing that the program wanted to save.
+/// Turns an exit status of 0 into 1, which Python's `atexit` hooks cannot do. This runs after all
+/// of those, and after Python's files are flushed, so it cuts short nothing that the program wanted
+/// to save.
 extern "C" fn fail_unless_failing(status: c_int, _: *mut c_void) {
     if status == 0 {
         // SAFETY: null stands for every stream of C's, and `_exit` takes no pointer.
@@ -60,6 +63,7 @@ extern "C" fn fail_unless_failing(status: c_int, _: *mut c_void) {
     }
 }
 
+/// Waits until no call is in flight, for at most [`GRACE`].
 fn drain() {
     let deadline = Deadline::after(GRACE);
     while deadline.elapsed() < GRACE {

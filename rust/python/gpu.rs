@@ -12,8 +12,9 @@ use crate::gpu::{Seat, hosts, kernels, library, muster, world};
 use crate::peers::{Directory, LocalDirectory};
 use crate::{Error, Result};
 
-/// Connects this process's GPUs, each given as its JAX id, its number in the job and its ordinal.
-/// Returns why they cannot serve, if every process knows that, or else the host of each GPU.
+/// Connects this process's GPUs, each given as its JAX id, its number in the job and its HIP
+/// ordinal. On success it returns `None` and the host of each GPU of the job. If the GPUs cannot
+/// serve, and every process has learnt so, it returns the reason and an empty list.
 #[pyfunction]
 fn rocm_connect(
     py: Python<'_>,
@@ -55,13 +56,15 @@ fn rocm_num_waits() -> Vec<u64> {
     Vec::from_iter(world::local().iter().map(|local| local.pe.num_waits()))
 }
 
-/// Runs the long self-check on the connected GPUs, and gives the calls compared on each.
+/// Runs the long self-check on the connected GPUs, and gives the number of calls that it compared
+/// on each.
 #[pyfunction]
 fn rocm_sweep(py: Python<'_>) -> Result<Vec<usize>> {
     let pes = Vec::from_iter(world::local().iter().map(|local| local.pe.clone()));
     py.detach(|| self_check::run(&pes, Depth::Long))
 }
 
+/// Waits for the calls that are queued on the connected GPUs, and raises the first fault.
 #[pyfunction]
 fn rocm_settle(py: Python<'_>) -> Result<()> {
     // One fault is raised at a time, so that the next check finds any other.

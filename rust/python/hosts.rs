@@ -34,8 +34,9 @@ fn choose_interface(coordinator: Option<&str>) -> PyResult<String> {
     Ok(Interface::choose(coordinator)?.to_string())
 }
 
-/// The seconds that the last rank of a group takes, at best, to work out its tables and its relays.
-/// It lets the benchmark plan for more ranks than it can run. `ids` are those of every rank.
+/// The shortest time, in seconds over `rounds` tries, that the last rank of a group takes to work
+/// out its tables and its relays. It lets the benchmark plan for more ranks than it can run. `ids`
+/// are those of every rank.
 #[pyfunction]
 fn time_planning(
     packed_config: Vec<i32>,

@@ -38,7 +38,8 @@ impl From<Error> for PyErr {
 
 /// Wraps the address of a static or a function in the unnamed capsule that JAX expects.
 fn capsule(py: Python<'_>, address: *mut c_void) -> PyResult<Bound<'_, PyAny>> {
-    // SAFETY: the thread is attached, and the call returns a new reference or null.
+    // SAFETY: `py` shows that the thread is attached to the interpreter, and the call returns a new
+    // reference, or null with an exception set.
     unsafe {
         Bound::from_owned_ptr_or_err(py, pyo3::ffi::PyCapsule_New(address, ptr::null(), None))
     }
@@ -64,6 +65,8 @@ fn targets(py: Python<'_>) -> PyResult<Vec<PyTarget<'_>>> {
     all.into_iter().flatten().map(wrap).collect()
 }
 
+/// The name of the type in which XLA keeps the number of each custom call, and the capsules of its
+/// id and its description. Python registers the type with them.
 #[pyfunction]
 fn site_type(py: Python<'_>) -> PyResult<(&'static str, Bound<'_, PyAny>, Bound<'_, PyAny>)> {
     let (id, info) = ffi::site_type();

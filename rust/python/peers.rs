@@ -50,10 +50,11 @@ fn end_waits_on_ctrl_c() {
     deadline::end_waits_on_ctrl_c();
 }
 
-/// The module `moeway._jax.census`.
+/// The module `moeway._jax.census`, which knows what the interpreter and JAX are running.
 struct PyCensus(Py<PyAny>);
 
 impl PyCensus {
+    /// Calls a function of the module. If that fails, as at exit, the answer is the default.
     fn ask<T: Default + for<'py> FromPyObjectOwned<'py, Error = PyErr>>(
         &self,
         question: &'static str,

@@ -1,4 +1,5 @@
-//! The host side of `moeway.shmem` and `moeway.mori`. A call that may wait lets go of Python.
+//! The host side of `moeway.shmem` and `moeway.mori`. A call that may wait releases the
+//! interpreter's lock.
 
 use std::slice;
 use std::sync::Arc;
@@ -16,7 +17,8 @@ use crate::{Result, core::config::Place, ensure, mori, settings};
 /// A handle as Python holds it.
 type Words = [u32; 8];
 
-/// Runs `work` without the interpreter. If Ctrl-C ended it, that is what Python sees.
+/// Runs `work` without the interpreter's lock. If Ctrl-C ended it, Python gets a
+/// `KeyboardInterrupt` in place of its error.
 pub(super) fn waiting<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send,
@@ -94,14 +96,15 @@ impl PyPe {
 
     fn module_init(&self, py: Python<'_>, module: usize) -> PyResult<()> {
         self.collective(py, "shmem.module_init", |pe| {
-            // SAFETY: the user's word for the handle, as in any binding of HIP.
+            // SAFETY: moeway cannot check a `hipModule_t`. As in any binding of HIP, the user
+            // answers for it: the docstring of `shmem.module_init` says what it must be.
             unsafe { library::module_init(Session::of(pe)?.pe(), module as _) }
         })
     }
 
     fn barrier_on_stream(&self, py: Python<'_>, stream: usize) -> PyResult<()> {
         self.collective(py, "shmem.barrier_on_stream", |pe| match Session::of(pe) {
-            // SAFETY: as above.
+            // SAFETY: as in `module_init`, the user answers for the `hipStream_t`.
             Ok(session) => unsafe { session.barrier_on(stream as _) },
             Err(_) => pe.barrier_all(),
         })
@@ -130,7 +133,8 @@ impl PyPe {
         self.collective(py, "shmem.free", |pe| pe.free(&bytemuck::cast(handle)))
     }
 
-    /// The address of an array on PE `pe` or 0, and whether that is in host memory.
+    /// The address at which this PE sees the array of PE `pe`, or 0 if it has none, and whether
+    /// that is in host memory.
     fn address(&self, handle: Words, pe: i64) -> Result<(usize, bool)> {
         let (handle, memory): (Handle, _) = (bytemuck::cast(handle), self.0.memory());
         self.0.check(&handle)?;
@@ -165,8 +169,9 @@ impl PyPe {
                 input.is_c_contiguous() && output.is_c_contiguous() && !output.readonly(),
                 "the buffers must be contiguous, and the output writable"
             );
-            // SAFETY: each buffer is held until the call ends, and is these bytes in a row. The
-            // output is an array that the caller has just made, so nothing else refers to it.
+            // SAFETY: each buffer is held until the call ends, and is contiguous, as was just
+            // checked. The output is an array that the caller has just made, so nothing else refers
+            // to it.
             let (input, output) = unsafe {
                 let (from, to) = (input.buf_ptr().cast(), output.buf_ptr().cast());
                 (

@@ -16,12 +16,15 @@ fn pack_config(fields: Vec<i32>) -> Result<Vec<i32>> {
         .into())
 }
 
+/// The message for a fault record of the XLA back end, or an empty string if it holds no fault.
 #[pyfunction]
 fn describe_fault(packed_config: Vec<i32>, record: Vec<i32>) -> Result<String> {
     let error = fault::raise_packed(&Config::unpack(&packed_config)?, &record).err();
     Ok(error.map(|error| error.to_string()).unwrap_or_default())
 }
 
+/// The instruction set that the CPU's kernels use, and the number of threads that share a large
+/// call.
 #[pyfunction]
 fn cpu_features() -> (&'static str, usize) {
     (Isa::detect().name(), workers::num_threads())

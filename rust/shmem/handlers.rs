@@ -1,8 +1,8 @@
 //! The operations inside a compiled program, on the CPU.
 //!
-//! The operands are a token, the [`Numbers`], the handles as one array, and the input. The results
-//! are the same handles, the output, and a token. The input and the output may be empty. Tokens
-//! only order the calls, and are passed on.
+//! The operands are an XLA token, the [`Numbers`], the handles as one array, and the input. The
+//! results are the same handles, the output, and an XLA token. The input and the output may be
+//! empty. The tokens only order the calls.
 
 use bytemuck::Pod;
 

@@ -51,6 +51,7 @@ struct Books {
 impl Books {
     fn new(range: Range<usize>) -> Result<Self> {
         let mut allocator = Allocator::new(range.end);
+        // The offsets below the range are not for arrays, so one block takes them for good.
         if range.start > 0 {
             allocator.allocate(range.start, 1)?;
         }
@@ -66,7 +67,7 @@ pub struct Pe {
     id: u32,
     team: Arc<Team>,
     memory: RwLock<Arc<dyn Memory>>,
-    /// It is held through each collective call that changes it.
+    /// The lock is held for the whole of each collective call that changes the books.
     books: Mutex<Books>,
     /// The allocated arrays, by offset.
     arrays: RwLock<BTreeMap<u64, Handle>>,
@@ -103,7 +104,8 @@ impl Pe {
         })
     }
 
-    /// Puts the arrays in `memory`, such as a GPU's. All PEs must, before they allocate any.
+    /// Makes `memory`, such as a GPU's, the home of the arrays. All PEs must call it, and before
+    /// they allocate any array.
     pub fn attach(&self, memory: Arc<dyn Memory>) -> Result<()> {
         let mut books = self.books.lock();
         ensure!(books.num_allocations == 0, "the PE has arrays already");
@@ -115,7 +117,8 @@ impl Pe {
         Ok(())
     }
 
-    /// Waits for all PEs, and ends this one's use. Its memory goes with the last reference to it.
+    /// Waits for all PEs, after which this one can no longer be used. Its memory is unmapped when
+    /// the last reference to it is dropped.
     pub fn finalize(&self) -> Result<()> {
         let outcome = self
             .team
@@ -199,7 +202,8 @@ impl Pe {
         self.team.agree(&call)?;
         self.arrays.write().remove(&handle.offset);
         books.allocator.free(handle.offset as usize)?;
-        // No PE writes here again until all have come to the next malloc.
+        // No PE can write to this range again until all have met in the next malloc, so clearing it
+        // needs no further barrier.
         self.team.or_give_up(self.memory().clear(handle.range()))
     }
 

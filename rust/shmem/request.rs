@@ -12,7 +12,8 @@ use crate::{Error, Result, ensure};
 
 const VERSION: i32 = 1;
 
-/// What is done to a 64-bit word: a position in [`Atomic::all`].
+/// What is done to a 64-bit word: a position in [`Atomic::all`]. A request cannot ask for the last
+/// of those, `Max`.
 type Update = usize;
 
 /// How the word that a PE waits on must compare with the value.
@@ -216,6 +217,7 @@ pub(crate) fn locate(array: &Handle, first: i64, num_bytes: usize) -> Result<usi
     Ok(array.offset as usize + start as usize)
 }
 
+/// The offset in memory of one element of an array of 64-bit words.
 pub(crate) fn locate_word(array: &Handle, element: i64) -> Result<usize> {
     ensure!(
         array.item_bytes == 8,
