@@ -122,7 +122,7 @@ fn check(mut call: Call<'_>) -> Result<()> {
 struct Guest {
     call: Deferred,
     terms: Terms,
-    mesh_idx: usize,
+    device_idx: usize,
     /// The position of the first operand that the verb itself takes, or an error that every device
     /// of the mesh has found.
     first_operand: Result<usize>,
@@ -135,7 +135,7 @@ pub(super) fn arrive(verb: Verb, mut call: Call<'_>, first_operand: Result<usize
     static WATCHDOG: Once = Once::new();
     WATCHDOG.call_once(|| threads::spawn(watch));
 
-    let ((config, mesh_idx), launch) = (identify(&mut call)?, call.launch()?);
+    let ((config, device_idx), launch) = (identify(&mut call)?, call.launch()?);
     let site = match call.int32s("site") {
         Ok(words) => Some(Site::read(words, matcher::team()?)?),
         Err(_) => None,
@@ -145,22 +145,22 @@ pub(super) fn arrive(verb: Verb, mut call: Call<'_>, first_operand: Result<usize
     let guest = Guest {
         call: call.defer()?,
         terms,
-        mesh_idx,
+        device_idx,
         first_operand,
         site,
     };
-    let arrival = (LOBBY.lock()).join(launch, mesh_idx, (num_devices, num_here), guest);
+    let arrival = (LOBBY.lock()).join(launch, device_idx, (num_devices, num_here), guest);
     match arrival {
         Arrival::Waiting => {}
         Arrival::Refused(guest, error) => guest.call.complete_here(Err(error)),
-        Arrival::Complete(guests) => start(launch, guests, mesh_idx),
+        Arrival::Complete(guests) => start(launch, guests, device_idx),
     }
     Ok(())
 }
 
 /// Starts a call that all devices of this process have come to, on the thread of `last`.
 fn start(launch: Launch, mut guests: Vec<Guest>, last: usize) {
-    let own = guests.partition_point(|guest| guest.mesh_idx < last);
+    let own = guests.partition_point(|guest| guest.device_idx < last);
     let next = |site| MATCHER.lock().next(site, launch);
     let work = match guests[0].site.take().map(next).transpose() {
         Ok(peers) => Work {
@@ -234,7 +234,7 @@ impl Work {
             let first = guest.first_operand.clone().unwrap_or_default();
             let operands = operands.into_iter().skip(first).collect();
             Ok(Part {
-                mesh_idx: guest.mesh_idx,
+                device_idx: guest.device_idx,
                 operands,
                 results,
             })
@@ -251,9 +251,9 @@ impl Work {
     /// Raises `error` on every device, once that is safe.
     fn fail(self, error: Error) {
         let Guest {
-            terms, mesh_idx, ..
+            terms, device_idx, ..
         } = &self.guests[0];
-        let (verb, place) = (terms.verb, terms.config.place(*mesh_idx));
+        let (verb, place) = (terms.verb, terms.config.place(*device_idx));
         threads::spawn(move || {
             let error = match &self.peers {
                 None => {

@@ -160,8 +160,8 @@ pub fn call(terms: Terms, operands: &PerRank) -> Result<PerRank> {
             .iter()
             .zip(&mut results)
             .enumerate()
-            .map(|(mesh_idx, (operands, results))| Part {
-                mesh_idx,
+            .map(|(device_idx, (operands, results))| Part {
+                device_idx,
                 operands: operands.iter().map(Array::tensor).collect(),
                 results: results.iter_mut().map(Array::tensor_mut).collect(),
             });

@@ -136,9 +136,9 @@ impl Rank {
 
     /// Makes one call of a verb, and gives its number.
     fn run(&self, terms: Terms, operands: Vec<Tensor<'_>>, results: Results<'_>) -> Result<u64> {
-        let (team, mesh_idx) = (self.pe.team(), self.pe.my_pe());
+        let (team, device_idx) = (self.pe.team(), self.pe.my_pe());
         let parts = vec![Part {
-            mesh_idx,
+            device_idx,
             operands,
             results,
         }];

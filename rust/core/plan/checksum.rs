@@ -18,23 +18,23 @@ pub fn check_maker(slots: &[Slot]) -> Result<()> {
     }
 }
 
-/// A hash of the tables of the device at `mesh_idx`, or `None` if they name a rank or a row that
+/// A hash of the tables of the device at `device_idx`, or `None` if they name a rank or a row that
 /// does not exist. Each row is added by the rank that holds it and taken away by the rank of its
 /// token, so the hashes of tables that belong together add up to zero.
 pub fn checksum(
     config: &Config,
     sizes: Sizes,
-    mesh_idx: usize,
+    device_idx: usize,
     source: &[i32],
     slots: &[Slot],
 ) -> Option<u64> {
-    let rank = mesh_idx % config.num_ranks;
+    let rank = device_idx % config.num_ranks;
     let hash = |source: usize, to: usize, row: usize| {
         let exists = source < config.num_ranks * sizes.num_tokens
             && to < config.num_ranks
             && row < config.capacity;
         let mix = |word: u64| (word ^ word >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let holder = (mesh_idx - rank + to + 1) as u64;
+        let holder = (device_idx - rank + to + 1) as u64;
         exists.then(|| mix(mix(mix((source << 32 | row) as u64) ^ holder)))
     };
     let mut sum = 0_u64;

@@ -9,7 +9,7 @@ use crate::cpu::kernels::{Offer, Participant, route};
 /// The buffers of one rank.
 pub struct Part<'a> {
     /// Its position in the mesh.
-    pub mesh_idx: usize,
+    pub device_idx: usize,
     /// The operands that [`Verb`] lists, after `place`.
     pub operands: Vec<Tensor<'a>>,
     /// The results that [`Verb`] lists.
@@ -25,8 +25,8 @@ pub(super) fn participants<'a, 'b: 'a>(
     parts: &[Part<'b>],
 ) -> Result<Vec<Participant<'a>>> {
     let check = |part: &Part<'b>| {
-        let participant = Participant::new(terms, part.mesh_idx, &part.operands, &part.results);
-        participant.map_err(|error| error.on(terms.config.place(part.mesh_idx)))
+        let participant = Participant::new(terms, part.device_idx, &part.operands, &part.results);
+        participant.map_err(|error| error.on(terms.config.place(part.device_idx)))
     };
     parts.iter().map(check).collect()
 }
@@ -38,8 +38,8 @@ pub(super) fn offers<'a>(
 ) -> Result<Vec<Offer<'a>>> {
     let mut offers = vec![Offer::new(); terms.config.num_devices()];
     for participant in participants {
-        let place = terms.config.place(participant.mesh_idx);
-        offers[participant.mesh_idx] = participant.offer().map_err(|error| error.on(place))?;
+        let place = terms.config.place(participant.device_idx);
+        offers[participant.device_idx] = participant.offer().map_err(|error| error.on(place))?;
     }
     Ok(offers)
 }

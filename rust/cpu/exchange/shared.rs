@@ -66,7 +66,7 @@ impl Shared {
             || !(loan.readers.is_empty() || sums_for_neighbours);
         let words = catch_panic(|| write_parcels(terms, parts, heap.own(), &loan, is_read));
         let record = Record {
-            rank: terms.config.place(parts[0].mesh_idx).to_string(),
+            rank: terms.config.place(parts[0].device_idx).to_string(),
             terms: (words.as_ref().map(|_| describe(terms, parts))).map_err(Error::to_string),
             words: words.unwrap_or_default(),
         };
@@ -106,13 +106,13 @@ impl Shared {
             if self.loan.readers.contains(&peer) {
                 self.lenders.push((peer, counter));
             }
-            for &[mesh_idx, offset, max_bytes] in ranks.as_chunks().0 {
+            for &[device_idx, offset, max_bytes] in ranks.as_chunks().0 {
                 let address = Address {
                     peer,
                     offset,
                     max_bytes,
                 };
-                addresses.insert(mesh_idx, address);
+                addresses.insert(device_idx, address);
             }
         }
         ensure!(
@@ -136,11 +136,11 @@ impl Shared {
         offers: &mut [Offer<'a>],
     ) -> Result<()> {
         let readers: HashSet<_> = participants.iter().map(Participant::readers).collect();
-        let like = offers[participants[0].mesh_idx].clone();
-        for mesh_idx in readers.into_iter().flatten() {
-            let Address { peer, offset, .. } = self.addresses[mesh_idx];
+        let like = offers[participants[0].device_idx].clone();
+        for device_idx in readers.into_iter().flatten() {
+            let Address { peer, offset, .. } = self.addresses[device_idx];
             if self.loan.readers.contains(&peer) {
-                offers[mesh_idx] = self.open(peer, offset, &like)?.arrays;
+                offers[device_idx] = self.open(peer, offset, &like)?.arrays;
             }
         }
         Ok(())
@@ -186,7 +186,7 @@ fn write_parcels(
     is_read: bool,
 ) -> Result<Vec<usize>> {
     let participants = local::participants(terms, parts)?;
-    let here = BTreeSet::from_iter(parts.iter().map(|part| part.mesh_idx));
+    let here = BTreeSet::from_iter(parts.iter().map(|part| part.device_idx));
     let (mut words, mut parcels) = (Vec::<usize>::new(), Vec::new());
     for participant in &participants {
         let mut add = || {
@@ -201,13 +201,13 @@ fn write_parcels(
             // The room is for every row, so that whether a dispatch fits does not depend on the ids.
             let max_bytes = parcel::num_bytes(&arrays, participant.num_offered()?);
             let offset = loan.take(max_bytes)?;
-            words.extend([participant.mesh_idx, offset, max_bytes]);
+            words.extend([participant.device_idx, offset, max_bytes]);
             // SAFETY: the block has just been taken, and no record names it yet.
             let room = unsafe { own.bytes_mut(offset, max_bytes) }?;
             parcels.push((arrays, numbers, room));
             Ok(())
         };
-        add().map_err(|error: Error| error.on(terms.config.place(participant.mesh_idx)))?;
+        add().map_err(|error: Error| error.on(terms.config.place(participant.device_idx)))?;
     }
     let mut tasks = Tasks::default();
     for (arrays, numbers, room) in &mut parcels {

@@ -19,7 +19,7 @@ pub struct Participant<'a> {
     /// What the ranks agree on.
     pub terms: &'a Terms,
     /// Its position in the mesh.
-    pub mesh_idx: usize,
+    pub device_idx: usize,
     /// Its operands, which are those after `place`.
     pub operands: Vec<Tensor<'a>>,
     /// The sizes of its own tables.
@@ -33,11 +33,11 @@ impl<'a> Participant<'a> {
     /// Checks a rank's operands, and the shapes of its results.
     pub fn new(
         terms: &'a Terms,
-        mesh_idx: usize,
+        device_idx: usize,
         operands: &[Tensor<'a>],
         results: &[TensorMut<'_>],
     ) -> Result<Self> {
-        let (config, place) = (&terms.config, terms.config.place(mesh_idx));
+        let (config, place) = (&terms.config, terms.config.place(device_idx));
         let shapes: Vec<_> = operands.iter().map(|operand| operand.shape).collect();
         let (sizes, result_shapes) = terms.verb.result_shapes(config, &shapes)?;
         ensure!(
@@ -51,7 +51,7 @@ impl<'a> Participant<'a> {
         let operands = operands.to_vec();
         Ok(Self {
             terms,
-            mesh_idx,
+            device_idx,
             operands,
             sizes,
             place,
@@ -70,7 +70,7 @@ impl<'a> Participant<'a> {
 
     /// The positions in the mesh of the ranks of its expert group.
     pub fn group(&self) -> Range<usize> {
-        let first = self.mesh_idx - self.place.rank;
+        let first = self.device_idx - self.place.rank;
         first..first + self.terms.config.num_ranks
     }
 
@@ -149,7 +149,7 @@ impl<'a> Participant<'a> {
         }
         let (source, slots) = (cast(self.operands[0].bytes)?, cast(self.operands[1].bytes)?);
         let (config, sizes) = (&self.terms.config, self.largest());
-        plan::checksum(config, sizes, self.mesh_idx, source, slots).ok_or_else(foreign_routing)
+        plan::checksum(config, sizes, self.device_idx, source, slots).ok_or_else(foreign_routing)
     }
 
     /// Whether its routing is a placeholder of zeros, as the first carry of a loop may be. JAX also

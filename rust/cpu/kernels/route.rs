@@ -86,7 +86,7 @@ pub fn pull<'a>(
         status: cast_mut(next())?,
     };
     let num_bytes = 8 * (size_of_val(tables.slots) + tables.source.len());
-    let (device_idx, num_tokens) = (rank.mesh_idx, rank.largest().num_tokens);
+    let (device_idx, num_tokens) = (rank.device_idx, rank.largest().num_tokens);
     tasks.push(num_bytes, move || {
         tables.fill(agreement, device_idx, num_tokens);
         Ok(())

@@ -90,7 +90,7 @@ impl<'a> Crossing<'a> {
             Ok((team.heap().card(peer)?.host, process))
         });
         let topology = Topology::new(hosts.collect::<Result<Vec<_>>>()?);
-        let host = topology.host_of(own.mesh_idx - first);
+        let host = topology.host_of(own.device_idx - first);
         Ok(Self {
             shared,
             team,
@@ -104,10 +104,10 @@ impl<'a> Crossing<'a> {
     /// Route and dispatch: sends the parcels of `ranks`, and adds those of other hosts to `offers`.
     fn spread(&self, ranks: &[Rank<'_, '_>], offers: &mut [Offer<'a>]) -> Result<()> {
         let own_peer = self.team.heap().own_idx();
-        let like = offers[ranks[0].0.mesh_idx - self.first].clone();
+        let like = offers[ranks[0].0.device_idx - self.first].clone();
         self.make_room(|sender| self.addresses[sender].max_bytes)?;
         for (participant, _) in ranks {
-            let own = participant.mesh_idx - self.first;
+            let own = participant.device_idx - self.first;
             // Its own parcel has the rows in the form in which they travel.
             let arrays = self
                 .shared

@@ -58,7 +58,7 @@ fn compute(
 ) -> Result<()> {
     let (mut operands, results) = (like.operands.clone(), vec![result]);
     operands[1..][..per_token.len()].copy_from_slice(per_token);
-    let participant = Participant::new(terms, like.mesh_idx, &operands, &results)?;
+    let participant = Participant::new(terms, like.device_idx, &operands, &results)?;
     let mut tasks = Tasks::default();
     participant.pull(offers, results, &mut tasks)?;
     tasks.run()
@@ -85,7 +85,7 @@ impl Crossing<'_> {
         }
 
         for ((participant, mut part), questions) in ranks.into_iter().zip(questions) {
-            let (own, mut replies) = (participant.mesh_idx - self.first, Vec::new());
+            let (own, mut replies) = (participant.device_idx - self.first, Vec::new());
             for Question {
                 host,
                 tokens,
@@ -120,7 +120,7 @@ impl Crossing<'_> {
                 numbers: &tokens,
                 reply_offset,
             };
-            self.send(participant.mesh_idx - self.first, host, &parcel)?;
+            self.send(participant.device_idx - self.first, host, &parcel)?;
             Ok(Question {
                 host,
                 tokens,
