@@ -80,15 +80,15 @@ impl Config {
 
     /// Fails unless an op can run with it.
     pub fn validated(self) -> Result<Self> {
-        let ranks = self.world_size;
-        within("world_size", ranks, 1..=MAX_DEVICES)?;
-        within("rank", self.rank, 0..=ranks - 1)?;
+        let num_ranks = self.world_size;
+        within("world_size", num_ranks, 1..=MAX_DEVICES)?;
+        within("rank", self.rank, 0..=num_ranks - 1)?;
         within("hidden_dim", self.hidden_dim, 1..=MAX_ROWS)?;
-        let experts = 1..=MAX_EXPERTS / ranks;
+        let experts = 1..=MAX_EXPERTS / num_ranks;
         within("num_experts_per_rank", self.experts_per_rank, experts)?;
         within("num_experts_per_token", self.top_k, 1..=MAX_TOP_K)?;
         // Source positions and slots are both counted in int32.
-        let tokens = 1..=MAX_ROWS / ranks / ranks.max(self.top_k);
+        let tokens = 1..=MAX_ROWS / num_ranks / num_ranks.max(self.top_k);
         within("max_num_inp_token_per_rank", self.max_tokens, tokens)?;
         Ok(self)
     }

@@ -85,12 +85,12 @@ impl Options {
     }
 }
 
-/// The shapes of the `count` matrices that follow the token.
-fn arrays(buffers: &Buffers, count: usize) -> Result<Vec<&Shape>> {
+/// The shapes of the `num_arrays` matrices that follow the token.
+fn arrays(buffers: &Buffers, num_arrays: usize) -> Result<Vec<&Shape>> {
     let shapes = Vec::from_iter(buffers.operands().iter().skip(1).map(|it| it.shape()));
     ensure!(
-        shapes.len() == count && shapes.iter().all(|shape| shape.dims.len() == 2),
-        "the call takes a token and {count} matrices"
+        shapes.len() == num_arrays && shapes.iter().all(|shape| shape.dims.len() == 2),
+        "the call takes a token and {num_arrays} matrices"
     );
     shapes.iter().try_for_each(|it| it.row_bytes().map(drop))?;
     Ok(shapes)

@@ -76,14 +76,15 @@ pub(super) fn owned(config: &Config, totals: &[usize]) -> Vec<Bucket> {
 fn lend(config: &Config, buckets: &mut [Bucket]) {
     let (num_owned, num_local) = (config.num_owned(), config.num_local_buckets());
     let limit = config.lending_limit();
-    let (mut over, mut short) = (Ranking::default(), Ranking::default());
+    let (mut overloaded, mut with_room) = (Ranking::default(), Ranking::default());
     for (rank, own) in buckets.chunks(num_local).enumerate() {
         let load: usize = own.iter().map(|bucket| bucket.num_blocks(config)).sum();
-        over.push(rank, load.saturating_sub(limit));
-        short.push(rank, limit.saturating_sub(load));
+        overloaded.push(rank, load.saturating_sub(limit));
+        with_room.push(rank, limit.saturating_sub(load));
     }
-    while let (Some((lender, excess)), Some((borrower, room))) = (over.pop(), short.pop()) {
-        let wanted = room.min(excess + over.total.saturating_sub(short.total));
+    while let (Some((lender, excess)), Some((borrower, room))) = (overloaded.pop(), with_room.pop())
+    {
+        let wanted = room.min(excess + overloaded.total.saturating_sub(with_room.total));
         let mut given = 0;
         for spare in borrower * num_local + num_owned..(borrower + 1) * num_local {
             let own = buckets[lender * num_local..][..num_owned].iter_mut();
@@ -104,8 +105,8 @@ fn lend(config: &Config, buckets: &mut [Bucket]) {
             };
             given += num_blocks;
         }
-        over.push(lender, excess.saturating_sub(given));
-        short.push(lender, given.saturating_sub(excess));
+        overloaded.push(lender, excess.saturating_sub(given));
+        with_room.push(lender, given.saturating_sub(excess));
     }
 }
 

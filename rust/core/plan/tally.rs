@@ -99,8 +99,8 @@ impl<'a> Tally<'a> {
     pub fn view(config: &Config, mut words: &'a [i32]) -> Result<Self> {
         let table_len = config.num_ranks * config.planning.num_placed;
         let fixed_len = 2 + table_len + config.num_queues();
-        let arrays = 2 + usize::from(config.planning.prioritised);
-        let num_slots = words.len().saturating_sub(fixed_len) / arrays;
+        let num_arrays = 2 + usize::from(config.planning.prioritised);
+        let num_slots = words.len().saturating_sub(fixed_len) / num_arrays;
         let mut take = |len| words.split_off(..len).unwrap_or_default();
         let tally = Self {
             is_flagged: take(1) == [1],
@@ -108,7 +108,7 @@ impl<'a> Tally<'a> {
             starts: take(config.num_queues() + 1),
             entries: take(num_slots),
             tokens: take(num_slots),
-            priorities: take((arrays - 2) * num_slots),
+            priorities: take((num_arrays - 2) * num_slots),
         };
         let starts = tally.starts;
         ensure!(

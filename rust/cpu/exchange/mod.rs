@@ -69,7 +69,7 @@ impl Exchange {
             return local::pull(participants.iter().zip(parts), &offers);
         };
         shared.meet(&self.terms)?;
-        if shared.is_void {
+        if shared.has_only_placeholders {
             let results = parts.into_iter().flat_map(|part| part.results);
             results.for_each(|result| result.bytes.fill(0));
             return shared.release(Ok(()));

@@ -36,7 +36,7 @@ pub struct Shared {
     pub addresses: Vec<Address>,
     /// Whether every rank has passed a placeholder of zeros for its routing. The results are then
     /// zeros too.
-    pub is_void: bool,
+    pub has_only_placeholders: bool,
     /// Whether each rank sums its rows for the others, as a relay does for other hosts.
     pub sums_for_neighbours: bool,
     /// Each other peer of this host, and the offset of the counter of its loan.
@@ -75,7 +75,7 @@ impl Shared {
             meeting,
             loan,
             addresses: Vec::new(),
-            is_void: false,
+            has_only_placeholders: false,
             sums_for_neighbours,
             lenders: Vec::new(),
         })
@@ -119,9 +119,9 @@ impl Shared {
             addresses.keys().copied().eq(0..terms.config.num_devices()),
             "ranks disagree: the processes have put the devices of the mesh in different orders"
         );
-        self.is_void = checksum != 0 && num_real == 0;
+        self.has_only_placeholders = checksum != 0 && num_real == 0;
         ensure!(
-            checksum == 0 || self.is_void,
+            checksum == 0 || self.has_only_placeholders,
             "the routings of the ranks do not belong together; use a Routing unchanged, under the \
              mesh and the spec that made it"
         );

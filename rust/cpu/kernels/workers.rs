@@ -92,7 +92,7 @@ impl<'a> Tasks<'a> {
         let stretches: Vec<_> = (0..num_workers).map(stretch).collect();
         let failures = Mutex::new(Vec::new());
         let work = |worker: usize| {
-            let _shift = Shift(swap_float_mode(None));
+            let _guard = WorkerGuard(swap_float_mode(None));
             let own = iter::from_fn(|| stretches[worker].lock().pop_front());
             let others = stretches[worker + 1..].iter().chain(&stretches[..worker]);
             let stolen = others.flat_map(|other| iter::from_fn(|| other.lock().pop_back()));
@@ -124,9 +124,9 @@ impl<'a> Tasks<'a> {
 ///
 /// XLA's threads flush subnormals to zero, and threads that they start inherit that. While this
 /// lives the thread keeps them, so the bits do not depend on which thread ran a task.
-struct Shift(u64);
+struct WorkerGuard(u64);
 
-impl Drop for Shift {
+impl Drop for WorkerGuard {
     fn drop(&mut self) {
         cache::fence();
         swap_float_mode(Some(self.0));
