@@ -289,11 +289,6 @@ impl Place {
     pub fn rank(rank: usize) -> Self {
         Self { rank, group: None }
     }
-
-    /// Names several devices, and shortens a long list.
-    pub fn list(places: impl IntoIterator<Item = Self>) -> String {
-        crate::core::error::list(places)
-    }
 }
 
 impl fmt::Display for Place {

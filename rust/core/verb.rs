@@ -15,6 +15,16 @@ use crate::core::config::{Config, MAX_BUFFER_BYTES, MAX_ROWS, MAX_TOP_K};
 use crate::core::tensor::{DType, Float, Shape};
 use crate::{Error, Result, ensure};
 
+/// The positions among a route's results of those that its callers on the host pick out.
+pub mod route_result {
+    /// The position of `num_rows`.
+    pub const NUM_ROWS: usize = 1;
+    /// The position of `source`.
+    pub const SOURCE: usize = 3;
+    /// The position of `slots`.
+    pub const SLOTS: usize = 5;
+}
+
 /// A collective call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {

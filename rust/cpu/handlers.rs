@@ -21,8 +21,8 @@ use super::kernels::grouped::{Form, grouped_matmul};
 use super::kernels::wire;
 use super::lobby::{Arrival, Lobby, Party};
 use super::settle;
-use crate::core::config::{Config, Place};
-use crate::core::error::catch_panic;
+use crate::core::config::Config;
+use crate::core::error::{catch_panic, list};
 use crate::core::fault;
 use crate::core::tensor::{cast, cast_mut};
 use crate::core::verb::{Terms, Verb};
@@ -320,7 +320,7 @@ fn timeout_of(party: &Party<Guest>) -> Option<(Launch, Error)> {
     let empty = (0..party.seats.len()).filter(|&idx| party.seats[idx].is_none());
     let absent = match guest.site {
         Some(_) => "another device of this process".to_owned(),
-        None => Place::list(empty.map(|idx| guest.terms.config.place(idx))),
+        None => list(empty.map(|idx| guest.terms.config.place(idx))),
     };
     let awaited = format!(
         "{absent} (JAX 0.9.1 can stall once 32 launches are queued: wait for a result now and \

@@ -9,7 +9,7 @@ use super::exchange::{Exchange, Part};
 use crate::Result;
 use crate::core::config::Config;
 use crate::core::tensor::{DType, Float, Shape, Tensor, TensorMut};
-use crate::core::verb::{Terms, Verb};
+use crate::core::verb::{Terms, Verb, route_result};
 
 /// An array on the host, aligned for any dtype.
 #[derive(Clone)]
@@ -136,10 +136,11 @@ pub fn random_ids(rng: &mut Rng, config: &Config, num_tokens: usize, top_k: usiz
 
 /// Each rank's `source` and `slots` from the results of a route, and then what `rest` gives for it.
 pub fn routed(routing: &PerRank, mut rest: impl FnMut(usize) -> Vec<Array>) -> PerRank {
-    let ranks = routing.iter().enumerate();
-    ranks
-        .map(|(rank, tables)| [vec![tables[3].clone(), tables[5].clone()], rest(rank)].concat())
-        .collect()
+    let operands = |(rank, tables): (usize, &Vec<Array>)| {
+        let own = [route_result::SOURCE, route_result::SLOTS].map(|idx| tables[idx].clone());
+        own.into_iter().chain(rest(rank)).collect()
+    };
+    routing.iter().enumerate().map(operands).collect()
 }
 
 /// One rank's results, as zeros.

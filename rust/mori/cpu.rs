@@ -10,6 +10,7 @@ use super::{COMBINE, Config, DISPATCH, Options, SOURCE};
 use crate::core::codec::Quant;
 use crate::core::plan::{NOWHERE, Slot};
 use crate::core::tensor::{DType, Tensor, TensorMut, cast, cast_mut};
+use crate::core::verb::route_result::{NUM_ROWS, SLOTS, SOURCE as SOURCE_TABLE};
 use crate::core::verb::{Terms, Verb};
 use crate::cpu::exchange::{Exchange, Part};
 use crate::cpu::reference::Array;
@@ -44,9 +45,6 @@ pub fn targets() -> Vec<Target> {
 /// What is kept of a dispatch: its number among the PE's collective calls, which is the same on all
 /// ranks, and the results of its route. The `slots` among those are in the form that combine takes.
 type Route = (u64, Vec<Array>);
-const COUNT: usize = 1;
-const SOURCE_TABLE: usize = 3;
-const SLOTS: usize = 5;
 
 /// What the calls of one PE share.
 #[derive(Default)]
@@ -168,7 +166,7 @@ impl Rank {
         let routing = [SOURCE_TABLE, SLOTS].map(|idx| tables[idx].tensor());
         let operands = [&routing, inputs].concat();
         let number = self.run(config.terms(Verb::Dispatch, &call), operands, outputs)?;
-        count.bytes.copy_from_slice(tables[COUNT].bytes());
+        count.bytes.copy_from_slice(tables[NUM_ROWS].bytes());
         tables[SLOTS] = self.for_combine(cast(tables[SLOTS].bytes())?)?;
         Ok((number, tables))
     }
@@ -223,7 +221,7 @@ impl Rank {
     fn source(&self, inputs: &[Tensor<'_>], mut outputs: Results<'_>, at: Position) -> Result<i32> {
         let (config, tables) = (self.options.config, &self.recall(at, false)?.1);
         let given = cast::<i32>(inputs[0].bytes)?;
-        let count = tables[COUNT].values::<i32>()[0];
+        let count = tables[NUM_ROWS].values::<i32>()[0];
         ensure!(
             given == [count],
             "it was given the count {given:?}, but the op's latest dispatch received {count} rows"

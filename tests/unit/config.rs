@@ -3,6 +3,7 @@
 use moeway::Error;
 use moeway::core::codec::Wire;
 use moeway::core::config::{Config, Layout, MAX_ROWS, Overflow, PACKED_LEN, Place, Planning};
+use moeway::core::error::list;
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -196,5 +197,5 @@ fn places_are_checked_and_named() {
     for place in [&[4, 0][..], &[0, 2], &[-1, 0], &[0], &[0, 0, 0]] {
         assert!(config.device_idx(place).is_err(), "{place:?}");
     }
-    assert!(Place::list((0..20).map(Place::rank)).ends_with("rank 7 and 12 more"));
+    assert!(list((0..20).map(Place::rank)).ends_with("rank 7 and 12 more"));
 }
