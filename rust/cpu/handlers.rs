@@ -30,7 +30,8 @@ use crate::ffi::{Call, Deferred, Launch, Memory, Target};
 use crate::peers::Meeting;
 use crate::{Error, Result, ensure, settings, target, threads, verb_targets};
 
-const PRODUCT: &str = "moeway.grouped_matmul";
+/// The grouped product, as messages name it.
+pub(super) const PRODUCT: &str = "moeway.grouped_matmul";
 /// How long XLA's thread looks out for the other processes. It is about what two hand-overs to
 /// another thread would cost.
 const PATIENCE: Duration = Duration::from_micros(200);
@@ -46,29 +47,18 @@ static MATCHER: Mutex<Matcher> = Mutex::new(Matcher::new());
 pub fn targets() -> Vec<Target> {
     let verbs = verb_targets!("moeway_", Memory::Host, serve);
     let check = target!("moeway_check", Memory::Host, Verb::Route.name(), check);
-    let product = target!("moeway_grouped_matmul", Memory::Host, PRODUCT, multiply);
-    let any_product = target!(
-        "moeway_grouped_product",
-        Memory::Host,
-        PRODUCT,
-        multiply_any
-    );
+    let product = target!("moeway_grouped_product", Memory::Host, PRODUCT, multiply);
     let after = target!("moeway_after", Memory::Host, "moeway.meanwhile", after);
     let quantize = target!("moeway_quantize", Memory::Host, "moeway.dispatch", quantize);
-    [&verbs[..], &[check, product, any_product, after, quantize]].concat()
+    [&verbs[..], &[check, product, after, quantize]].concat()
 }
 
 fn serve(verb: Verb, call: Call<'_>) -> Result<()> {
     arrive(verb, call, Ok(1))
 }
 
-fn multiply(mut call: Call<'_>) -> Result<()> {
-    let (operands, mut results) = call.tensors()?;
-    grouped_matmul(Isa::detect(), &Form::default(), &operands, &mut results)
-}
-
 /// The product or one of its gradients, as the attributes say.
-fn multiply_any(mut call: Call<'_>) -> Result<()> {
+fn multiply(mut call: Call<'_>) -> Result<()> {
     let form = Form::new(|name| call.int32s(name))?;
     let (operands, mut results) = call.tensors()?;
     grouped_matmul(Isa::detect(), &form, &operands, &mut results)
