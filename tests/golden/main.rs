@@ -31,26 +31,26 @@ fn check(topic: &str) {
 }
 
 #[test]
-fn cpu() {
+fn the_verbs_lower_as_recorded_for_the_cpu() {
     check("cpu");
 }
 
 #[test]
-fn rocm() {
+fn the_verbs_lower_as_recorded_for_amd_gpus() {
     check("rocm");
 }
 
 #[test]
-fn mori() {
+fn the_drop_in_lowers_as_recorded() {
     check("mori");
 }
 
 #[test]
-fn shmem() {
+fn shmem_lowers_as_recorded() {
     check("shmem");
 }
 
 #[test]
-fn xla() {
+fn the_xla_back_end_lowers_to_the_recorded_collectives() {
     check("xla");
 }

@@ -130,7 +130,7 @@ fn a_refusal_of_version_2_names_the_field() {
 }
 
 #[test]
-fn a_refusal_names_the_field() {
+fn a_refusal_of_version_1_names_the_field() {
     for (idx, value, message) in [
         (0, 4, "version is 4, but this release reads 1 to 3"),
         (1, 0, "num_ranks is 0, outside 1 to 4096"),
@@ -156,16 +156,15 @@ fn a_refusal_names_the_field() {
 
 #[test]
 fn a_wrong_length_is_refused() {
-    let (old, new) = (&VERSION_1[..], &VERSION_2[..]);
     for (good, len) in [
-        (old, 1),
-        (old, 9),
-        (old, 11),
-        (old, 16),
-        (&VERSION_3[..], 0),
-        (&VERSION_3[..], 16),
-        (new, 10),
-        (new, 17),
+        (&VERSION_1[..], 1),
+        (&VERSION_1, 9),
+        (&VERSION_1, 11),
+        (&VERSION_1, 16),
+        (&VERSION_2, 10),
+        (&VERSION_2, 17),
+        (&VERSION_3, 0),
+        (&VERSION_3, 16),
     ] {
         let mut packed = good.to_vec();
         packed.resize(len, 0);
@@ -190,12 +189,21 @@ fn a_count_past_int32_is_refused_and_not_wrapped() {
 }
 
 #[test]
-fn places_are_checked_and_named() {
+fn a_device_is_named_by_the_rank_and_group_that_it_passed() {
     let config = Config::unpack(&VERSION_1).unwrap();
     assert_eq!(config.device_idx(&[3, 1]), Ok(7));
     assert_eq!(config.place(7).to_string(), "rank 3 of expert group 1");
+}
+
+#[test]
+fn a_place_outside_the_mesh_is_refused() {
+    let config = Config::unpack(&VERSION_1).unwrap();
     for place in [&[4, 0][..], &[0, 2], &[-1, 0], &[0], &[0, 0, 0]] {
         assert!(config.device_idx(place).is_err(), "{place:?}");
     }
+}
+
+#[test]
+fn a_long_list_of_names_is_shortened() {
     assert!(list((0..20).map(Place::rank)).ends_with("rank 7 and 12 more"));
 }

@@ -43,6 +43,7 @@ fn call<'a>(
     }
     let outcomes: Vec<_> = calls.into_iter().map(|call| call.wait()).collect();
     assert!(outcomes.iter().all(|outcome| *outcome == outcomes[0]));
+    // Reading an array checks its guard bytes.
     for result in results.iter().flatten() {
         result.values::<u8>();
     }
@@ -184,21 +185,26 @@ fn results_large_enough_for_all_threads_and_huge_pages_are_whole() {
     check_round_trip(config(2, 4, 37), &ids, 65_537);
 }
 
+/// Ids with which two ranks send 64 rows to rank 1.
+fn ids_for_64_rows() -> Vec<Vec<i32>> {
+    vec![[2, -1].repeat(32); 2]
+}
+
 #[test]
-fn a_small_capacity_drops_or_fails_and_stays_in_bounds() {
-    let ids = vec![[2, -1].repeat(32); 2];
+fn dropped_rows_are_never_written_past_the_capacity() {
     for capacity in [1, 63, 64, 65] {
-        let dropping = config(2, 4, capacity);
-        check_round_trip(dropping, &ids, 3);
-        let on_overflow = Overflow::Error;
-        let error = route(
-            Config {
-                on_overflow,
-                ..dropping
-            },
-            &ids,
-        )
-        .err();
+        check_round_trip(config(2, 4, capacity), &ids_for_64_rows(), 3);
+    }
+}
+
+#[test]
+fn an_overflow_is_raised_only_when_the_rows_exceed_the_capacity() {
+    for capacity in [1, 63, 64, 65] {
+        let strict = Config {
+            on_overflow: Overflow::Error,
+            ..config(2, 4, capacity)
+        };
+        let error = route(strict, &ids_for_64_rows()).err();
         let cause = format!("moeway.route: rank 1 needs 64 rows, but the capacity is {capacity};");
         assert_eq!(
             error.is_some_and(|error| error.starts_with(&cause)),

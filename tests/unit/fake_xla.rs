@@ -229,10 +229,15 @@ impl Site {
     }
 }
 
+/// Takes over an error that a handler has made.
+///
+/// # Safety
+///
+/// `error` is null, or came from `create_error` and has not been passed here before.
 unsafe fn outcome(error: *mut XLA_FFI_Error) -> Outcome {
     match error.is_null() {
         true => Ok(()),
-        // SAFETY: the caller passes what `create_error` made, once.
+        // SAFETY: the caller's promise.
         false => Err(*unsafe { Box::from_raw(error.cast()) }),
     }
 }

@@ -59,11 +59,17 @@ fn only_a_runtime_with_the_same_structs_is_served() {
 }
 
 #[test]
-fn an_unknown_stage_or_a_missing_function_is_an_error() {
-    let site = site!(|call| call.stream().map(drop));
+fn an_unknown_stage_is_an_error() {
+    let site = site!(|_| Ok(()));
     let code = XLA_FFI_Error_Code_FAILED_PRECONDITION;
     let unserved = site.stage(XLA_FFI_ExecutionStage_PREPARE);
     assert_eq!(unserved, failure(code, "XLA FFI: stage 1 is not served"));
+}
+
+#[test]
+fn a_function_that_the_runtime_lacks_is_an_error() {
+    let site = site!(|call| call.stream().map(drop));
+    let code = XLA_FFI_Error_Code_FAILED_PRECONDITION;
     assert_eq!(
         run(&site),
         failure(code, "XLA FFI: XLA_FFI_Stream_Get is missing")

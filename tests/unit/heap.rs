@@ -118,7 +118,7 @@ fn eight_heaps_of_16g_are_private_and_take_only_what_is_touched() {
 }
 
 #[test]
-fn every_range_is_checked() {
+fn a_segment_refuses_a_range_outside_it_and_a_misaligned_word() {
     let segment = Segment::create(4096).unwrap();
     assert!(segment.put(4096, &[]).is_ok());
     assert!(segment.put(4095, &[1, 2]).is_err());
@@ -157,31 +157,48 @@ fn a_process_is_seen_to_run_stop_and_die() {
     assert_eq!(process.health(), Health::Dead);
 }
 
+fn two_heaps() -> [Heap; 2] {
+    heaps(2, 4096).try_into().ok().unwrap()
+}
+
+/// Waits for rank 1 to write 7 to the first word of `heap`.
+fn wait_for_seven(heap: &Heap) -> Result<(), Error> {
+    let ready = || Ok(heap.own().atomic(0, Atomic::Fetch)? == 7);
+    heap.wait(ready, || vec![(1, heap.name(1))])
+}
+
 #[test]
-fn a_wait_ends_on_a_signal_at_the_timeout_or_when_its_peer_leaves() {
-    let [ours, theirs] = <[Heap; 2]>::try_from(heaps(2, 4096)).ok().unwrap();
-    let wait_for = |value| {
-        let ready = || Ok(ours.own().atomic(0, Atomic::Fetch)? == value);
-        ours.wait(ready, || vec![(1, ours.name(1))])
-    };
+fn a_wait_ends_on_a_signal() {
+    let [ours, theirs] = two_heaps();
     thread::scope(|scope| {
         scope.spawn(|| {
             thread::sleep(Duration::from_millis(50));
             theirs.window(0).unwrap().signal(0, Atomic::Set(7)).unwrap();
         });
-        assert_eq!(wait_for(7), Ok(()));
+        assert_eq!(wait_for_seven(&ours), Ok(()));
     });
-
-    let timeout = Duration::from_millis(100);
-    settings::update(|settings| settings.timeout = timeout);
-    let awaited = "rank 1".into();
-    assert_eq!(wait_for(8), Err(Error::Timeout { awaited, timeout }));
-    drop(theirs);
-    assert_eq!(wait_for(8), Err(Error::Left("rank 1".into())));
 }
 
 #[test]
-fn a_peer_can_reserve_and_discard_pages() {
+fn a_wait_that_times_out_names_its_peer() {
+    let [ours, _theirs] = two_heaps();
+    let (awaited, timeout) = ("rank 1".into(), Duration::from_millis(100));
+    settings::update(|settings| settings.timeout = timeout);
+    assert_eq!(
+        wait_for_seven(&ours),
+        Err(Error::Timeout { awaited, timeout })
+    );
+}
+
+#[test]
+fn a_wait_ends_when_its_peer_has_left() {
+    let [ours, theirs] = two_heaps();
+    drop(theirs);
+    assert_eq!(wait_for_seven(&ours), Err(Error::Left("rank 1".into())));
+}
+
+#[test]
+fn pages_that_a_peer_discards_read_as_zeros() {
     let owned = Segment::create(8192).unwrap();
     let opened = Segment::open(owned.card()).unwrap().unwrap();
     opened.reserve(0, 8192).unwrap();

@@ -9,7 +9,8 @@ use crate::common::seeded;
 
 const NUM_DEVICES: usize = 3;
 
-/// A call of a program that was compiled when every site was below 10, unless its own is not.
+/// The launch of a call at `site`. Sites below 10 belong to one program, and any other to a program
+/// that was compiled later.
 fn key(site: u64, run_id: i64) -> Launch {
     Launch::new(run_id, site, 10.max(site + 1))
 }

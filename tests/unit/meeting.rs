@@ -28,10 +28,10 @@ fn teams(num_peers: usize, store_bytes: usize) -> Vec<Arc<Team>> {
     teams
 }
 
-fn on_threads<T: Send>(count: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
+fn on_threads<T: Send>(num_threads: usize, body: impl Fn(usize) -> T + Sync) -> Vec<T> {
     thread::scope(|scope| {
         let body = &body;
-        let threads = Vec::from_iter((0..count).map(|idx| scope.spawn(move || body(idx))));
+        let threads = Vec::from_iter((0..num_threads).map(|idx| scope.spawn(move || body(idx))));
         threads.into_iter().map(|it| it.join().unwrap()).collect()
     })
 }
@@ -106,8 +106,8 @@ fn a_call_goes_ahead_everywhere_or_nowhere_however_its_launch_is_cut_short() {
         outcomes
     });
     assert!(went_ahead.iter().all(|outcomes| *outcomes == went_ahead[0]));
-    let count = went_ahead[0].iter().filter(|went| **went).count();
-    assert!((1..300 * NUM_CALLS).contains(&count), "{count}");
+    let num_ahead = went_ahead[0].iter().filter(|went| **went).count();
+    assert!((1..300 * NUM_CALLS).contains(&num_ahead), "{num_ahead}");
 }
 
 #[test]

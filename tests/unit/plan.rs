@@ -121,8 +121,9 @@ prop_compose! {
 }
 
 prop_compose! {
-    /// Ids that crowd onto any stretch of the experts, whose number the ranks need not divide, with
-    /// a spare for each local expert and the default capacity.
+    /// Ids that crowd onto a random stretch of the experts. The number of experts need not be a
+    /// multiple of the number of ranks. Each rank has a spare for each of its experts, and the
+    /// default capacity.
     fn any_crowd()
         (num_ranks in 1..9_usize, num_experts in 1..30_i32, num_tokens in 0..12_usize, top_k in 0..6_usize)
         (
@@ -149,7 +150,7 @@ proptest! {
     #![proptest_config(seeded(5000))]
 
     #[test]
-    fn no_ids_overflow_a_spare_for_each_local_expert((config, sizes, ids) in any_crowd()) {
+    fn with_a_spare_for_each_local_expert_no_ids_lose_a_token((config, sizes, ids) in any_crowd()) {
         let plans = planned(&config, sizes, &ids)?;
         for (rank, (plan, own)) in plans.iter().zip(&ids).enumerate() {
             for (idx, (&[to, row], &id)) in plan.slots.iter().zip(own).enumerate() {

@@ -1,4 +1,4 @@
-//! The hosts of a mesh hold every roll call at the same turn.
+//! The host threads that drive the GPUs of a mesh hold every roll call at the same turn.
 
 use std::sync::Barrier;
 use std::thread::scope;
@@ -7,16 +7,17 @@ use fastrand::Rng;
 use moeway::gpu::summons::{BOARD_BYTES, Summons};
 use moeway::peers::Segment;
 
-fn hosts<const N: usize>(board: &Segment) -> [Summons; N] {
+/// The views of one board that `N` threads have.
+fn views<const N: usize>(board: &Segment) -> [Summons; N] {
     [(); N].map(|()| Summons::new(Segment::open(board.card()).unwrap().unwrap()))
 }
 
 #[test]
-fn a_host_that_is_behind_calls_it_for_the_first_turn_that_nobody_has_passed() {
+fn a_thread_that_is_behind_gets_its_roll_call_at_the_first_turn_that_nobody_has_passed() {
     let board = Segment::create(BOARD_BYTES).unwrap();
-    let [ahead, behind] = hosts(&board);
-    let turns = |host: &Summons, members: &[u8], wants| {
-        [(); 3].map(|()| host.take_turn(members, wants).unwrap())
+    let [ahead, behind] = views(&board);
+    let turns = |view: &Summons, members: &[u8], wants| {
+        [(); 3].map(|()| view.take_turn(members, wants).unwrap())
     };
     assert!(!ahead.take_turn(&[0, 1], false).unwrap());
     assert!(!ahead.take_turn(&[0, 1], false).unwrap());
@@ -27,16 +28,16 @@ fn a_host_that_is_behind_calls_it_for_the_first_turn_that_nobody_has_passed() {
 }
 
 #[test]
-fn racing_hosts_agree() {
+fn racing_threads_hold_their_roll_calls_at_the_same_turns() {
     let (board, roll_call) = (Segment::create(BOARD_BYTES).unwrap(), &Barrier::new(3));
     let held = scope(|threads| {
         let mut seed = 0;
-        let threads = hosts::<3>(&board).map(|host| {
+        let threads = views::<3>(&board).map(|view| {
             seed += 1;
             threads.spawn(move || {
                 let mut rng = Rng::with_seed(seed);
                 let is_held = |_: &u32| {
-                    let is_held = host.take_turn(&[0, 1, 2], rng.u8(0..40) == 0).unwrap();
+                    let is_held = view.take_turn(&[0, 1, 2], rng.u8(0..40) == 0).unwrap();
                     is_held && (roll_call.wait(), true).1
                 };
                 Vec::from_iter((0..20_000).filter(is_held))

@@ -30,7 +30,7 @@ impl Peer {
 
     fn open_as(&self, other: &Self, card: Card) -> moeway::Result<Arc<dyn Window>> {
         let (name, address) = (format!("PE {}", other.idx), other.network.address());
-        // SAFETY: it is a network's address.
+        // SAFETY: the address is the one that `Network::address` gave for a live network.
         unsafe { self.network.open(other.idx, name, card, address.to_vec()) }
     }
 
