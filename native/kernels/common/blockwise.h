@@ -23,7 +23,6 @@ MOEWAY_DEVICE void for_each_block(const Share& share, Body body) {
 
 template <class F, class Small>
 struct Blockwise {
-  using Format = F;
   using Codes = typename Quantised<F, Small>::Codes;
   static constexpr bool kQuantised = true;
 
@@ -33,7 +32,7 @@ struct Blockwise {
   bool has_one_scale = true;
 
   MOEWAY_DEVICE static u64 codes_at(const Share& share) {
-    return share.begin / kPerLane * sizeof(Codes);
+    return Quantised<F, Small>::codes_at(share);
   }
   MOEWAY_DEVICE static u64 scale_at(u64 width, u32 block) {
     return ceil_div(width, kPerLane) * sizeof(Codes) + block * sizeof(float);
@@ -41,7 +40,7 @@ struct Blockwise {
 
   MOEWAY_DEVICE void load(const u8* row, const Share& share) {
     has_one_scale = share.block_len % kPerLane == 0;
-    if (share.count == 0) return;
+    if (share.num_values == 0) return;
     codes = load_streaming<Codes>(row + codes_at(share));
     const auto load_scale = [&](u32 i, u32 block) {
       scales[i] = load_streaming<float>(row + scale_at(share.width, block));

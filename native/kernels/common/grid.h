@@ -15,7 +15,6 @@ MOEWAY_DEVICE T max(T a, T b) {
 }
 MOEWAY_DEVICE u64 saturating_sub(u64 a, u64 b) { return max(a, b) - b; }
 MOEWAY_DEVICE u64 ceil_div(u64 a, u64 b) { return (a + b - 1) / b; }
-MOEWAY_DEVICE u64 round_up(u64 a, u64 b) { return ceil_div(a, b) * b; }
 
 template <class To, class From>
 MOEWAY_DEVICE To bit_cast(From value) {
@@ -31,15 +30,17 @@ struct Crew {
 MOEWAY_DEVICE Crew whole_grid() { return {block_idx(), grid_blocks()}; }
 MOEWAY_DEVICE Crew one_block() { return {0, 1}; }
 
-// Calls `body(i)` for every i below `count`, each on one thread of the crew.
+// Calls `body(i)` for every i below `num_items`, each on one thread of the crew.
 template <class Body>
-MOEWAY_DEVICE void for_each_thread(Crew crew, u64 count, Body body) {
+MOEWAY_DEVICE void for_each_thread(Crew crew, u64 num_items, Body body) {
   const u64 stride = u64(crew.num_blocks) * block_threads();
-  for (u64 i = u64(crew.block) * block_threads() + thread_idx(); i < count; i += stride) body(i);
+  for (u64 i = u64(crew.block) * block_threads() + thread_idx(); i < num_items; i += stride) {
+    body(i);
+  }
 }
 template <class Body>
-MOEWAY_DEVICE void for_each_thread(u64 count, Body body) {
-  for_each_thread(whole_grid(), count, body);
+MOEWAY_DEVICE void for_each_thread(u64 num_items, Body body) {
+  for_each_thread(whole_grid(), num_items, body);
 }
 
 // Calls `body(row, piece)` for every piece of every row, each on one whole wave of the crew.
@@ -78,33 +79,35 @@ MOEWAY_DEVICE u32 from_first_wave(Decide decide) {
   return value;
 }
 
-// Publishes the block's accesses, and counts one of `total` tasks as done. Returns true in the
-// block that ends the last, which leaves `done` at zero again.
-MOEWAY_DEVICE bool ends_last(u32* done, u32 total) {
+// Publishes the block's accesses, and counts one of `num_tasks` tasks as done. Returns true in the
+// block that ends the last, which leaves `num_done` at zero again.
+MOEWAY_DEVICE bool ends_last(u32* num_done, u32 num_tasks) {
   release_fence();  // Every wave, for its own accesses.
   block_barrier();
   return from_first_wave([&] {
     if (thread_idx() != 0) return false;
     release_fence();
-    const bool is_last = atomic_add(done, 1u) + 1 == total;
+    const bool is_last = atomic_add(num_done, 1u) + 1 == num_tasks;
     acquire_fence();
-    if (is_last) atomic_add(done, -total);
+    if (is_last) atomic_add(num_done, -num_tasks);
     return is_last;
   });
 }
-MOEWAY_DEVICE bool is_last_block(u32* finished) { return ends_last(finished, grid_blocks()); }
+MOEWAY_DEVICE bool is_last_block(u32* num_finished) {
+  return ends_last(num_finished, grid_blocks());
+}
 
 // A copy of a kernel's arguments in shared memory, which leaves the scalar registers to its loops.
 template <class Args>
-MOEWAY_DEVICE const Args& keep(const Args& args) {
+MOEWAY_DEVICE const Args& copy_to_shared(const Args& args) {
   typedef u64 Word __attribute__((may_alias));
-  MOEWAY_SHARED Args kept;
+  MOEWAY_SHARED Args copy;
   for (u32 i = thread_idx(); thread_idx() < kLanes && i < sizeof(Args) / sizeof(Word);
        i += kLanes) {
-    reinterpret_cast<Word*>(&kept)[i] = reinterpret_cast<const Word*>(&args)[i];
+    reinterpret_cast<Word*>(&copy)[i] = reinterpret_cast<const Word*>(&args)[i];
   }
   block_barrier();
-  return kept;
+  return copy;
 }
 
 // `shuffle` for any value of four or eight bytes.

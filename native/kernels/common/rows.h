@@ -10,11 +10,11 @@ class Piece {
  public:
   static constexpr u32 kVectors = 4, kBytes = kVectors * kLanes * sizeof(Bytes16);
 
-  MOEWAY_DEVICE static u32 count(u64 row_bytes) { return ceil_div(row_bytes, kBytes); }
+  MOEWAY_DEVICE static u32 num_pieces(u64 row_bytes) { return ceil_div(row_bytes, kBytes); }
 
-  // Piece `index` of a row, with every byte set to `fill`.
-  MOEWAY_DEVICE Piece(u64 row_bytes, u32 index, u8 fill = 0)
-      : begin_(u64(index) * kBytes), size_(min<u64>(row_bytes - begin_, kBytes)), tail_(fill) {
+  // Piece `piece_idx` of a row, with every byte set to `fill`.
+  MOEWAY_DEVICE Piece(u64 row_bytes, u32 piece_idx, u8 fill = 0)
+      : begin_(u64(piece_idx) * kBytes), size_(min<u64>(row_bytes - begin_, kBytes)), tail_(fill) {
     MOEWAY_UNROLL
     for (u32 i = 0; i < kVectors; ++i) vectors_[i] = Bytes16{} + fill * 0x01010101u;
   }
@@ -60,15 +60,16 @@ constexpr u64 kStepBytes = kStep * sizeof(typename F::Bits);
 struct Share {
   u64 width;
   u64 begin;
-  // Written as `begin < width ? ... : 0`, it makes clang 22 take `i < count` for true in dot.hip.
-  u32 count;
+  // Written as `begin < width ? ... : 0`, it makes clang 22 take `i < num_values` for true in
+  // dot.hip.
+  u32 num_values;
   // For the drop-in's blocks: its first column in the whole row, and their length.
   u32 column = 0, block_len = 1;
 
   MOEWAY_DEVICE Share(u64 row_width, u32 step)
       : width(row_width),
         begin(u64(step) * kStep + lane_idx() * kPerLane),
-        count(min<u64>(saturating_sub(width, begin), kPerLane)) {}
+        num_values(min<u64>(saturating_sub(width, begin), kPerLane)) {}
 
   MOEWAY_DEVICE Share within(u32 first_column, u32 values_per_block) const {
     Share share = *this;
@@ -109,27 +110,27 @@ struct Plain {
 
   MOEWAY_DEVICE void load(const u8* row, const Share& share) {
     const u8* first = row + share.begin * sizeof(Bits);
-    if (share.count == kPerLane) {
+    if (share.num_values == kPerLane) {
       Vectors vectors;
       MOEWAY_UNROLL
       for (u32 i = 0; i < kVectors; ++i) vectors.at[i] = load_streaming<Bytes16>(first + 16 * i);
       values = __builtin_bit_cast(Values, vectors);
-    } else if (share.count != 0) {
+    } else if (share.num_values != 0) {
       MOEWAY_UNROLL
       for (u32 i = 0; i < kPerLane - 1; ++i) {
-        values[i] = load_streaming<Bits>(first + min(i, share.count - 1) * sizeof(Bits));
+        values[i] = load_streaming<Bits>(first + min(i, share.num_values - 1) * sizeof(Bits));
       }
     }
   }
 
   MOEWAY_DEVICE void store(u8* row, const Share& share) const {
     u8* first = row + share.begin * sizeof(Bits);
-    if (share.count == kPerLane) {
+    if (share.num_values == kPerLane) {
       const Vectors vectors = __builtin_bit_cast(Vectors, values);
       MOEWAY_UNROLL
       for (u32 i = 0; i < kVectors; ++i) store_streaming(first + 16 * i, vectors.at[i]);
     } else {
-      for (u32 i = 0; i < share.count; ++i) {
+      for (u32 i = 0; i < share.num_values; ++i) {
         store_streaming<Bits>(first + i * sizeof(Bits), values[i]);
       }
     }
@@ -169,22 +170,23 @@ struct Quantised {
   MOEWAY_DEVICE typename F::Wide get(u32 i) const { return restored<F, Small>(codes, i, scale); }
 
   MOEWAY_DEVICE void load(const u8* row, const Share& share) {
-    if (share.count == 0) return;
+    if (share.num_values == 0) return;
     codes = load_streaming<Codes>(row + codes_at(share));
     scale = Small::unpack_scale(load_streaming<Scale>(row + scale_at(share)));
   }
 
   MOEWAY_DEVICE void store(u8* row, const Share& share) const {
-    if (share.count == 0) return;
+    if (share.num_values == 0) return;
     store_streaming(row + codes_at(share), codes);
     if (share.begin % Small::kBlock != 0) return;
     store_streaming(row + scale_at(share), Small::pack_scale(scale));
   }
 
- private:
   MOEWAY_DEVICE static u64 codes_at(const Share& share) {
     return share.begin / kPerLane * sizeof(Codes);
   }
+
+ private:
   MOEWAY_DEVICE static u64 scale_at(const Share& share) {
     return ceil_div(share.width, kPerLane) * sizeof(Codes) +
            share.begin / Small::kBlock * sizeof(Scale);
@@ -197,7 +199,7 @@ using Unchanged = Plain<F>;
 
 // Fills the result of a call that failed. A dtype that is only copied brings a byte of its own.
 MOEWAY_DEVICE void poison(Crew crew, u8* output, u64 num_bytes, u8 byte = kNanByte) {
-  for_each_wave(crew, 1, Piece::count(num_bytes),
+  for_each_wave(crew, 1, Piece::num_pieces(num_bytes),
                 [&](u32, u32 piece) { Piece(num_bytes, piece, byte).store(output); });
 }
 

@@ -22,7 +22,7 @@ namespace moeway {
 // One block's view of a call. Every thread of the block calls each method that has a barrier.
 class Team {
  public:
-  // `call` is in shared memory; see `keep`.
+  // `call` is in shared memory; see `copy_to_shared`.
   MOEWAY_DEVICE explicit Team(const Call& call) : call_(call) {
     if (thread_idx() < kLanes) read_members();
     block_barrier();
@@ -30,7 +30,7 @@ class Team {
 
   MOEWAY_DEVICE u32 rank() const { return shared().rank; }
   MOEWAY_DEVICE u32 num_ranks() const { return call_.num_ranks; }
-  MOEWAY_DEVICE bool is_whole_world() const { return uniform(size() == call_.num_pes); }
+  MOEWAY_DEVICE bool is_whole_world() const { return uniform(num_members() == call_.num_pes); }
 
   // Whether a fault keeps this PE away from the meetings, and from the staging areas.
   MOEWAY_DEVICE bool absent() const { return uniform(shared().absence) != kPresent; }
@@ -57,7 +57,7 @@ class Team {
     if (const u32 missing = atomic_load(&state().missing)) fault = missing_fault(missing);
     // A note with no fault has an id too, for a fault that is found later.
     if (fault.id == 0) fault.id = (state().num_rounds + 1) * kMaxPes + call_.pe;
-    for (u32 i = thread_idx(); i < size(); i += block_threads()) {
+    for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
       const Member member = shared().members[i];
       Note& note = member.mailbox->notes[member.call % 2][meeting][call_.pe];
       MOEWAY_UNROLL
@@ -75,25 +75,26 @@ class Team {
 
   // Whether `await` would not have to wait.
   MOEWAY_DEVICE bool has_met(Meeting meeting) const {
-    return from_first_wave(
-        [&] { return all(size(), [&](u32 member) { return has_note(meeting, member); }); });
+    return from_first_wave([&] {
+      return holds_for_all(num_members(), [&](u32 member) { return has_note(meeting, member); });
+    });
   }
 
   // Waits for every member's note. Returns whether they all came, agree, and carry no fault.
   MOEWAY_DEVICE bool await(Meeting meeting) const {
     if (absent()) return false;
     if (thread_idx() == 0) shared().meeting = meeting;
-    for (u32 i = thread_idx(); i < size(); i += block_threads()) {
-      if (!wait(i, [&] { return has_note(meeting, i); })) object(kMissing, i);
+    for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
+      if (!wait(i, [&] { return has_note(meeting, i); })) add_objection(kMissing, i);
       acquire_fence();
     }
     if (objection() >> kMemberBits == kMissing) return false;
 
-    for (u32 i = thread_idx(); i < size(); i += block_threads()) {
+    for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
       const FaultKind kind = note(meeting, i).fault.kind;
-      if (kind != FaultKind::None) object(is_final(kind) ? kBroken : kFaulty, i);
-      if (first_difference(meeting, i) < kSignatureWords) object(kDiffers, i);
-      if (note(meeting, i).area != note(meeting, 0).area) object(kAstray, i);
+      if (kind != FaultKind::None) add_objection(is_final(kind) ? kBroken : kFaulty, i);
+      if (first_difference(meeting, i) < kSignatureWords) add_objection(kDiffers, i);
+      if (note(meeting, i).area != note(meeting, 0).area) add_objection(kAstray, i);
     }
     return objection() == 0;
   }
@@ -101,7 +102,7 @@ class Team {
   // The largest of each word of the remarks at a meeting that has been awaited. A wave calls it.
   MOEWAY_DEVICE Remark largest_remark(Meeting meeting) const {
     Remark largest = {};
-    for (u32 i = lane_idx(); i < size(); i += kLanes) {
+    for (u32 i = lane_idx(); i < num_members(); i += kLanes) {
       const Note& theirs = note(meeting, i);
       largest = {largest.is_flagged | theirs.is_flagged, max(largest.demand, theirs.demand)};
     }
@@ -120,7 +121,7 @@ class Team {
   // Whether every rank of the group has signalled a tile. If it `waits`, false is a fault.
   MOEWAY_DEVICE bool has_heard(u32 tile, bool waits) const {
     return from_first_wave([&] {
-      const bool heard = all(num_ranks(), [&](u32 from) {
+      const bool heard = holds_for_all(num_ranks(), [&](u32 from) {
         const u32 member = shared().first + from;
         const u64 expected = stamp(from, shared().members[member].pe);
         const auto came = [&] { return load_flag(signal_at(rank(), from, tile)) == expected; };
@@ -152,7 +153,7 @@ class Team {
   // seen, so it stays, unless the round `replaces` it.
   MOEWAY_DEVICE void conclude(Fault found = {}, bool replaces = false) const {
     if (!absent()) {
-      for (u32 i = thread_idx(); i < size(); i += block_threads()) {
+      for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
         state().calls[shared().members[i].pe] = shared().members[i].call;
       }
     }
@@ -160,7 +161,7 @@ class Team {
     block_barrier();
     if (thread_idx() != 0) return;
     const Fault fault = verdict(found);
-    state().num_whole_calls += !absent() && size() == call_.num_pes;
+    state().num_whole_calls += !absent() && num_members() == call_.num_pes;
     state().found = state().claimed[kPreparing] = state().claimed[kSending] = state().running = 0;
     Status& status = *call_.status;
     if (fault.kind != FaultKind::None) {
@@ -208,16 +209,16 @@ class Team {
     return memory;
   }
   MOEWAY_DEVICE State& state() const { return *call_.state; }
-  MOEWAY_DEVICE u32 size() const { return call_.num_groups * call_.num_ranks; }
+  MOEWAY_DEVICE u32 num_members() const { return call_.num_groups * call_.num_ranks; }
   MOEWAY_DEVICE u32 area() const {
-    return size() == call_.num_pes ? state().num_whole_calls % 2 : 2;
+    return num_members() == call_.num_pes ? state().num_whole_calls % 2 : 2;
   }
 
-  // Whether `holds(i)` for every i below `count`. A wave calls it.
+  // Whether `holds(i)` for every i below `num_items`. A wave calls it.
   template <class Holds>
-  MOEWAY_DEVICE static bool all(u32 count, Holds holds) {
+  MOEWAY_DEVICE static bool holds_for_all(u32 num_items, Holds holds) {
     bool so_far = true;
-    for (u32 i = lane_idx(); i < count; i += kLanes) so_far &= holds(i);
+    for (u32 i = lane_idx(); i < num_items; i += kLanes) so_far &= holds(i);
     return ballot(!so_far) == 0;
   }
 
@@ -225,11 +226,12 @@ class Team {
   // must be a PE of the world, and this PE must be at its place and nowhere else.
   MOEWAY_DEVICE void read_members() const {
     u32 own = 0;
-    for (u32 i = 0; !call_.place && i < size(); ++i) own = call_.listed[i] == call_.pe ? i : own;
+    for (u32 i = 0; !call_.place && i < num_members(); ++i)
+      own = call_.listed[i] == call_.pe ? i : own;
     const u32 rank = call_.place ? call_.place[0] : own % num_ranks();
     const u32 group = call_.place ? call_.place[1] : own / num_ranks(), first = group * num_ranks();
     const u64 staging = call_.staging + area() * call_.area_bytes + call_.signal_bytes;
-    const bool is_good = all(size(), [&](u32 i) {
+    const bool is_good = holds_for_all(num_members(), [&](u32 i) {
       const u32 entry = call_.members ? call_.members[i] : call_.listed[i];
       const u32 pe = min(entry, kMaxPes - 1);
       u8* heap = state().heaps[pe];
@@ -261,7 +263,7 @@ class Team {
   MOEWAY_DEVICE void give_up(FaultKind reason, u32 member) const {
     atomic_max(&state().missing, ranked(u32(reason), member));
   }
-  MOEWAY_DEVICE static void object(Gravity gravity, u32 member) {
+  MOEWAY_DEVICE static void add_objection(Gravity gravity, u32 member) {
     shared_max(&shared().objection, ranked(gravity, member));
   }
 

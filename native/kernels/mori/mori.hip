@@ -26,8 +26,8 @@ MOEWAY_DEVICE void send_row(const Round& round, const u8* window, u8* staged, u3
     u32 largest = 0, current = 0;
     for_each_block(share, [&](u32 i, u32 block) {
       if (block != current && largest != 0) shared_max(&scales[current], largest);
-      largest =
-          max(block == current ? largest : 0, i < share.count ? magnitude_bits(plain.get(i)) : 0);
+      largest = max(block == current ? largest : 0,
+                    i < share.num_values ? magnitude_bits(plain.get(i)) : 0);
       current = block;
     });
     shared_max(&scales[current], largest);
@@ -45,16 +45,16 @@ MOEWAY_DEVICE void send_row(const Round& round, const u8* window, u8* staged, u3
     const Share share = Verb::template share_of<F>(round, step);
     Plain<F> plain;
     plain.load(window, share);
-    typename Staged::Codes not_numbers = 0;
+    typename Staged::Codes nan_codes = 0;
     float values[kPerLane];
     for_each_block(share, [&](u32 i, u32 block) {
       const float x = plain.get(i);
       const bool stays_nan = Small::kBits == 8 && is_cast && x != x;
       values[i] = stays_nan ? 0 : x / bit_cast<float>(scales[block]);
-      not_numbers |= decltype(not_numbers)(stays_nan ? 0x7f : 0) << (i * Small::kBits);
+      nan_codes |= decltype(nan_codes)(stays_nan ? 0x7f : 0) << (i * Small::kBits);
     });
-    const auto codes = Small::encode_all(values) | not_numbers;
-    if (share.count != 0) store_streaming(staged + Staged::codes_at(share), codes);
+    const auto codes = Small::encode_all(values) | nan_codes;
+    if (share.num_values != 0) store_streaming(staged + Staged::codes_at(share), codes);
   }
   wave_barrier();
 }

@@ -11,8 +11,8 @@
 namespace moeway::shmem {
 
 MOEWAY_DEVICE void copy_on_grid(u8* to, const u8* from, u64 num_bytes) {
-  for_each_wave(1, Piece::count(num_bytes), [&](u32, u32 index) {
-    Piece piece(num_bytes, index);
+  for_each_wave(1, Piece::num_pieces(num_bytes), [&](u32, u32 piece_idx) {
+    Piece piece(num_bytes, piece_idx);
     piece.load(from);
     piece.store(to);
   });

@@ -14,26 +14,26 @@ struct Term {
   Wide factor;
 };
 
-// Adds to `sums` the `count` terms that `next()` gives.
+// Adds to `sums` the `num_terms` terms that `next()` gives.
 template <u32 kInFlight, class Staged, class Wide, class Next>
-MOEWAY_DEVICE void add_terms(u32 count, const Share& share, const Staged& at_hand,
+MOEWAY_DEVICE void add_terms(u32 num_terms, const Share& share, const Staged& own_sum,
                              Wide (&sums)[kPerLane], Next next) {
   // A load takes about a microsecond, so several are in flight before the first is used.
-  for (; count != 0; count -= min(count, kInFlight)) {
+  for (; num_terms != 0; num_terms -= min(num_terms, kInFlight)) {
     Term<Wide> terms[kInFlight] = {};
     Staged shares[kInFlight];
     MOEWAY_UNROLL
     for (u32 j = 0; j < kInFlight; ++j) {
-      if (j < count) terms[j] = next();
+      if (j < num_terms) terms[j] = next();
     }
     MOEWAY_UNROLL
     for (u32 j = 0; j < kInFlight; ++j) {
-      if constexpr (!Staged::kQuantised) shares[j] = at_hand;
+      if constexpr (!Staged::kQuantised) shares[j] = own_sum;
       if (terms[j].row) shares[j].load(terms[j].row, share);
     }
     MOEWAY_UNROLL
     for (u32 j = 0; j < kInFlight; ++j) {
-      if (j >= count) continue;
+      if (j >= num_terms) continue;
       MOEWAY_UNROLL
       for (u32 i = 0; i < kPerLane; ++i) {
         sums[i] = fused(terms[j].factor, shares[j].get(i), sums[i]);
@@ -63,12 +63,12 @@ struct Combine : Replies {
 
   // The rounded sum of the rows that a token of `rank` has here.
   template <class F>
-  MOEWAY_DEVICE static Plain<F> sum_here(const Round& round, u32 rank, u32 token, u32 count,
+  MOEWAY_DEVICE static Plain<F> sum_here(const Round& round, u32 rank, u32 token, u32 num_orders,
                                          const Share& share) {
     using Wide = typename F::Wide;
     Wide sums[kPerLane] = {};
     const Order* order = round.orders(rank, token);
-    add_terms<kIsDouble<F> ? 1 : 2>(count, share, Plain<F>{}, sums, [&] {
+    add_terms<kIsDouble<F> ? 1 : 2>(num_orders, share, Plain<F>{}, sums, [&] {
       const Order next = *order++;
       return Term<Wide>{ordered_row(round, next.row), weight_of<Wide>(next)};
     });
@@ -83,11 +83,11 @@ struct Combine : Replies {
       staged.store(to, share);
     };
     if constexpr (kTwice) {
-      const auto reply = [&](u32 rank, u32 token, u32 count, u32 step) {
+      const auto reply = [&](u32 rank, u32 token, u32 num_orders, u32 step) {
         if (!round.is_staged(payload(round), rank)) return;
         const Share share = share_of<F>(round, step);
         u8* const to = place(round, rank, token, round.orders(rank, token)->k);
-        push(sum_here<F>(round, rank, token, count, share), to, share);
+        push(sum_here<F>(round, rank, token, num_orders, share), to, share);
       };
       tile.for_each_ordered(payload(round), kStepBytes<F>, reply);
     } else {
@@ -131,8 +131,8 @@ struct Combine : Replies {
           (kTwice ? is_first_of_its_rank(slots, k) : weights || is_first_of_its_row(slots, k)));
       add_terms<kInFlight>(__builtin_popcountll(chosen), share, own_sum, sums, [&] {
         const u32 next = first_k + take_lane(chosen);
-        const bool is_at_hand = kKeepsOwnSum && u32(slots[next].rank) == rank;
-        return Term<Wide>{is_at_hand ? nullptr : arrived(round, token, next),
+        const bool is_own_sum = kKeepsOwnSum && u32(slots[next].rank) == rank;
+        return Term<Wide>{is_own_sum ? nullptr : arrived(round, token, next),
                           weights ? weights[u64(token) * routing.top_k + next] : 1};
       });
     }

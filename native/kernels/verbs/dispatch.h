@@ -12,21 +12,21 @@ template <class Send>
 MOEWAY_DEVICE void for_each_destination(const Round& round, const Payload& payload, u32 token,
                                         Send send) {
   const Slot* slots = round.slots_of(token);
-  const u64 index = round.index_of(round.team.rank(), token);
+  const u64 token_idx = round.token_idx(round.team.rank(), token);
   for (u32 first = 0; first < round.team.num_ranks(); first += kLanes) {
     const u32 rank = first + lane_idx();
     bool wanted = false;
     for (u32 k = 0; k < round.args.routing.top_k; ++k) wanted |= u32(slots[k].rank) == rank;
     wanted &= rank < round.team.num_ranks() && round.is_staged(payload, rank);
     for (u64 ranks = ballot(wanted); ranks != 0;) {
-      send(round.staged(payload, first + take_lane(ranks), index));
+      send(round.staged(payload, first + take_lane(ranks), token_idx));
     }
   }
 }
 
 MOEWAY_DEVICE void send_bytes(const Round& round, const Tile& tile, const Payload& payload) {
-  tile.for_each_own(payload, Piece::kBytes, [&](u32 token, u32 index) {
-    Piece piece(round.window_bytes(payload), index);
+  tile.for_each_own(payload, Piece::kBytes, [&](u32 token, u32 piece_idx) {
+    Piece piece(round.window_bytes(payload), piece_idx);
     piece.load(round.row_of(payload, payload.input, token));
     for_each_destination(round, payload, token, [&](u8* row) { piece.store(row); });
   });
@@ -48,17 +48,19 @@ MOEWAY_DEVICE void send_quantised(const Round& round, const Tile& tile, const Pa
 // Where a token of `rank` is, once it has arrived.
 MOEWAY_DEVICE const u8* arrived(const Round& round, const Payload& payload, u32 rank, u32 token) {
   if (!round.is_staged(payload, rank)) return round.row_of(payload, payload.input, token);
-  return round.staged(payload, round.team.rank(), round.index_of(rank, token));
+  return round.staged(payload, round.team.rank(), round.token_idx(rank, token));
 }
 
 MOEWAY_DEVICE void receive_bytes(const Round& round, const Tile& tile, const Payload& payload) {
-  tile.for_each_ordered(payload, Piece::kBytes, [&](u32 rank, u32 token, u32 count, u32 index) {
-    Piece piece(round.window_bytes(payload), index);
+  const auto spread = [&](u32 rank, u32 token, u32 num_orders, u32 piece_idx) {
+    Piece piece(round.window_bytes(payload), piece_idx);
     piece.load(arrived(round, payload, rank, token));
     const Order* orders = round.orders(rank, token);
-    for (u32 i = 0; i < count; ++i)
+    for (u32 i = 0; i < num_orders; ++i) {
       piece.store(round.row_of(payload, payload.output, orders[i].row));
-  });
+    }
+  };
+  tile.for_each_ordered(payload, Piece::kBytes, spread);
 }
 
 // Writes a share of the row of an order, times its weight.
@@ -77,11 +79,11 @@ MOEWAY_DEVICE void store_scaled(const Round& round, const Payload& payload, Orde
 template <class Staged>
 MOEWAY_DEVICE void receive_numbers(const Round& round, const Tile& tile, const Payload& payload) {
   using F = typename Staged::Format;
-  tile.for_each_ordered(payload, kStepBytes<F>, [&](u32 rank, u32 token, u32 count, u32 step) {
+  tile.for_each_ordered(payload, kStepBytes<F>, [&](u32 rank, u32 token, u32 num_orders, u32 step) {
     const Share share(round.window_bytes(payload) / sizeof(typename F::Bits), step);
     Staged staged;
     staged.load(arrived(round, payload, rank, token), share);
-    for (u32 i = 0; i < count; ++i) {
+    for (u32 i = 0; i < num_orders; ++i) {
       store_scaled(round, payload, round.orders(rank, token)[i], staged, share);
     }
   });
@@ -94,7 +96,7 @@ MOEWAY_DEVICE void for_each_padding(const Round& round, const Tile& tile, Fill f
   const Routing& routing = round.args.routing;
   if (round.args.tokens.begin != 0) return;
   const u32 num_rows = (routing.capacity + round.args.num_tiles - 1) / round.args.num_tiles;
-  const u32 begin = min<u64>(u64(tile.index()) * num_rows, routing.capacity);
+  const u32 begin = min<u64>(u64(tile.idx()) * num_rows, routing.capacity);
   for_each_wave(one_block(), min(num_rows, routing.capacity - begin), 1, [&](u32 i, u32) {
     if (routing.source[begin + i] < 0) fill(begin + i);
   });
@@ -102,8 +104,8 @@ MOEWAY_DEVICE void for_each_padding(const Round& round, const Tile& tile, Fill f
 
 MOEWAY_DEVICE void pad(const Round& round, const Payload& payload, u32 row) {
   const u64 num_bytes = round.window_bytes(payload);
-  for (u32 index = 0; index < Piece::count(num_bytes); ++index) {
-    Piece(num_bytes, index, payload.padding).store(round.row_of(payload, payload.output, row));
+  for (u32 piece_idx = 0; piece_idx < Piece::num_pieces(num_bytes); ++piece_idx) {
+    Piece(num_bytes, piece_idx, payload.padding).store(round.row_of(payload, payload.output, row));
   }
 }
 
@@ -152,16 +154,16 @@ template <template <class, class> class Staged, class Small>
 struct WithProducts : Dispatch<Staged, Small> {
   template <class F>
   MOEWAY_DEVICE static void multiply(const Round& round, const Tile& tile, const Payload& payload) {
-    tile.for_each_ordered(payload, Tile::kWholeRow, [&](u32 rank, u32 token, u32 count, u32) {
-      for (u32 i = 0; i < count; ++i) {
+    tile.for_each_ordered(payload, Tile::kWholeRow, [&](u32 rank, u32 token, u32 num_orders, u32) {
+      for (u32 i = 0; i < num_orders; ++i) {
         const Order order = round.orders(rank, token)[i];
+        const auto store = [&](const Staged<F, Small>& x, const Share& share) {
+          store_scaled(round, payload, order, x, share);
+        };
         const auto product =
             dot_product<F, Staged<F, Small>>(arrived(round, payload, rank, token),
                                              round.row_of(payload, round.args.others, order.row),
-                                             payload.row_bytes / sizeof(typename F::Bits),
-                                             [&](const Staged<F, Small>& x, const Share& share) {
-                                               store_scaled(round, payload, order, x, share);
-                                             });
+                                             payload.row_bytes / sizeof(typename F::Bits), store);
         store_product(round.args.products, order.row, product);
       }
     });
@@ -172,8 +174,11 @@ struct WithProducts : Dispatch<Staged, Small> {
     with_format(payload.real, [&]<class F>(F) { multiply<F>(round, tile, payload); });
     for_each_padding(round, tile, [&](u32 row) {
       pad(round, payload, row);
-      payload.real == Real::F64 ? store_product(round.args.products, row, 0.0)
-                                : store_product(round.args.products, row, 0.0f);
+      if (payload.real == Real::F64) {
+        store_product(round.args.products, row, 0.0);
+      } else {
+        store_product(round.args.products, row, 0.0f);
+      }
     });
   }
 

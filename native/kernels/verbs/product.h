@@ -11,25 +11,26 @@ namespace moeway {
 // The result is valid in lane 0. `x` lies as `Staged` has it, and `seen(values, share)` gets each
 // of its shares on the way.
 template <class F, class Staged = Plain<F>, class Seen>
-MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width, Seen seen) {
+MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width, Seen visit) {
   constexpr u32 kInFlight = sizeof(typename F::Wide) == 4 ? 2 : 1;
   typename F::Wide partial[kPerLane] = {};
   for (u32 step = 0; step < Share::num_steps(width); step += kInFlight) {
-    Staged ours[kInFlight];
-    Plain<F> theirs[kInFlight];
+    Staged x_shares[kInFlight];
+    Plain<F> row_shares[kInFlight];
     MOEWAY_UNROLL
     for (u32 j = 0; j < kInFlight; ++j) {
-      theirs[j].load(row, Share(width, step + j));
-      ours[j].load(x, Share(width, step + j));
+      row_shares[j].load(row, Share(width, step + j));
+      x_shares[j].load(x, Share(width, step + j));
     }
     MOEWAY_UNROLL
     for (u32 j = 0; j < kInFlight; ++j) {
       const Share share(width, step + j);
       MOEWAY_UNROLL
       for (u32 i = 0; i < kPerLane; ++i) {
-        if (i < share.count) partial[i] = fused(ours[j].get(i), theirs[j].get(i), partial[i]);
+        if (i < share.num_values)
+          partial[i] = fused(x_shares[j].get(i), row_shares[j].get(i), partial[i]);
       }
-      seen(ours[j], share);
+      visit(x_shares[j], share);
     }
   }
 
@@ -46,12 +47,12 @@ MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width
          ((partial[1] + partial[5]) + (partial[3] + partial[7]));
 }
 
-// Lane 0 writes a product as entry `at` of an array of its own type.
+// Lane 0 writes a product as entry `entry_idx` of an array of its own type.
 template <class Wide>
-MOEWAY_DEVICE void store_product(u8* array, u64 at, Wide product) {
+MOEWAY_DEVICE void store_product(u8* array, u64 entry_idx, Wide product) {
   if (lane_idx() != 0) return;
-  if constexpr (sizeof(Wide) == 4) reinterpret_cast<u32*>(array)[at] = F32::narrow(product);
-  if constexpr (sizeof(Wide) == 8) reinterpret_cast<u64*>(array)[at] = F64::narrow(product);
+  if constexpr (sizeof(Wide) == 4) reinterpret_cast<u32*>(array)[entry_idx] = F32::narrow(product);
+  if constexpr (sizeof(Wide) == 8) reinterpret_cast<u64*>(array)[entry_idx] = F64::narrow(product);
 }
 
 MOEWAY_DEVICE u32 product_bytes(Real real) { return real == Real::F64 ? 8 : 4; }

@@ -21,7 +21,7 @@ struct Replies {
 
   MOEWAY_DEVICE static u8* place(const Round& round, u32 rank, u32 token, u32 k) {
     return round.staged(payload(round), rank,
-                        round.index_of(0, token) * round.args.routing.top_k + k);
+                        round.token_idx(0, token) * round.args.routing.top_k + k);
   }
 
   // Where the row of a kept slot of this rank's is, once it has arrived.
@@ -36,8 +36,8 @@ struct Replies {
   MOEWAY_DEVICE static void for_each_reply(const Round& round, const Tile& tile, u64 unit_bytes,
                                            Reply reply) {
     tile.for_each_ordered(
-        payload(round), unit_bytes, [&](u32 rank, u32 token, u32 count, u32 unit) {
-          for (u32 i = 0; i < count && round.is_staged(payload(round), rank); ++i) {
+        payload(round), unit_bytes, [&](u32 rank, u32 token, u32 num_orders, u32 unit) {
+          for (u32 i = 0; i < num_orders && round.is_staged(payload(round), rank); ++i) {
             const Order order = round.orders(rank, token)[i];
             reply(ordered_row(round, order.row), place(round, rank, token, order.k), unit);
           }
@@ -45,8 +45,8 @@ struct Replies {
   }
 
   MOEWAY_DEVICE static void send(const Round& round, const Tile& tile) {
-    for_each_reply(round, tile, Piece::kBytes, [&](const u8* from, u8* to, u32 index) {
-      Piece piece(round.window_bytes(payload(round)), index);
+    for_each_reply(round, tile, Piece::kBytes, [&](const u8* from, u8* to, u32 piece_idx) {
+      Piece piece(round.window_bytes(payload(round)), piece_idx);
       piece.load(from);
       piece.store(to);
     });

@@ -6,7 +6,7 @@
 namespace moeway::roll_call {
 
 MOEWAY_KERNEL(moeway_roll_call, Call) {
-  const Team team(keep(args));
+  const Team team(copy_to_shared(args));
   team.post(kFirst, {});
   team.await(kFirst);
   team.conclude({}, /*replaces=*/true);

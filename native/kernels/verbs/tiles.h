@@ -38,21 +38,21 @@ struct Round {
   }
 
   // The position of a rank's token among those of all ranks in the round.
-  MOEWAY_DEVICE u64 index_of(u32 rank, u32 token) const {
+  MOEWAY_DEVICE u64 token_idx(u32 rank, u32 token) const {
     return u64(rank) * num_tokens() + (token - args.tokens.begin);
   }
-  MOEWAY_DEVICE u8* staged(const Payload& payload, u32 on_rank, u64 index) const {
-    return team.staging(on_rank) + payload.staged_offset + index * payload.staged_row_bytes;
+  MOEWAY_DEVICE u8* staged(const Payload& payload, u32 on_rank, u64 row_idx) const {
+    return team.staging(on_rank) + payload.staged_offset + row_idx * payload.staged_row_bytes;
   }
 
   // What a token of `rank` asks of `on_rank`, in the order of k.
   MOEWAY_DEVICE u32* num_orders_at(u32 on_rank, u32 rank, u32 token) const {
     return reinterpret_cast<u32*>(team.staging(on_rank) + args.counts_offset) +
-           index_of(rank, token);
+           token_idx(rank, token);
   }
   MOEWAY_DEVICE Order* orders_at(u32 on_rank, u32 rank, u32 token) const {
     return reinterpret_cast<Order*>(team.staging(on_rank) + args.orders_offset) +
-           index_of(rank, token) * args.routing.top_k;
+           token_idx(rank, token) * args.routing.top_k;
   }
   MOEWAY_DEVICE u32 num_orders(u32 rank, u32 token) const {
     return *num_orders_at(team.rank(), rank, token);
@@ -95,26 +95,26 @@ MOEWAY_DEVICE void send_orders(Crew crew, const Round& round, Ordering ordering)
   for_each_thread(crew, round.num_tokens() * team.num_ranks(), [&](u32 i) {
     const u32 to = i / round.num_tokens(), token = round.args.tokens.begin + i % round.num_tokens();
     const Slot* slots = round.slots_of(token);
-    u32 count = 0;
+    u32 num_orders = 0;
     for (u32 k = 0; k < routing.top_k && token < routing.num_tokens; ++k) {
       if (u32(slots[k].rank) != to || !is_kept(team, routing, slots[k])) continue;
       if (ordering != Ordering::EachSlot && !is_first_of_its_row(slots, k)) continue;
       const u64 weight = round.args.payloads[0].real == Real::F64
                              ? ordered_weight<double>(round, ordering, token, k)
                              : ordered_weight<float>(round, ordering, token, k);
-      store_streaming(round.orders_at(to, team.rank(), token) + count++,
+      store_streaming(round.orders_at(to, team.rank(), token) + num_orders++,
                       bit_cast<Bytes16>(Order{u32(slots[k].row), k, weight}));
     }
-    store_streaming(round.num_orders_at(to, team.rank(), token), count);
+    store_streaming(round.num_orders_at(to, team.rank(), token), num_orders);
   });
 }
 
 // A strip of the rows of some tokens. Every rank cuts a round in the same way.
 class Tile {
  public:
-  MOEWAY_DEVICE Tile(const Round& round, u32 index) : round_(round), index_(index) {}
+  MOEWAY_DEVICE Tile(const Round& round, u32 idx) : round_(round), idx_(idx) {}
 
-  MOEWAY_DEVICE u32 index() const { return index_; }
+  MOEWAY_DEVICE u32 idx() const { return idx_; }
 
   // Calls `body(token, unit)` on a wave for each of this rank's tokens, and each unit of
   // `unit_bytes` in the strip. Units count from the start of the round's window.
@@ -134,8 +134,8 @@ class Tile {
     for_each_wave(one_block(), num_tokens, units.end - units.begin, [&](u32 i, u32 unit) {
       const u32 rank = i % round_.team.num_ranks();
       const u32 token = first_token() + i / round_.team.num_ranks();
-      const u32 count = uniform(round_.num_orders(rank, token));
-      if (count != 0) body(rank, token, count, units.begin + unit);
+      const u32 num_orders = uniform(round_.num_orders(rank, token));
+      if (num_orders != 0) body(rank, token, num_orders, units.begin + unit);
     });
   }
 
@@ -144,7 +144,7 @@ class Tile {
 
  private:
   MOEWAY_DEVICE u32 first_token() const {
-    return round_.args.tokens.begin + index_ / round_.args.num_strips * round_.args.tile_tokens;
+    return round_.args.tokens.begin + idx_ / round_.args.num_strips * round_.args.tile_tokens;
   }
   MOEWAY_DEVICE u32 end_token() const {
     return min<u64>(u64(first_token()) + round_.args.tile_tokens, round_.args.tokens.end);
@@ -152,13 +152,13 @@ class Tile {
 
   MOEWAY_DEVICE Window strip(const Payload& payload, u64 unit_bytes) const {
     if (unit_bytes == kWholeRow) return {0, 1};
-    const u64 begin = index_ % round_.args.num_strips * round_.args.strip_bytes;
+    const u64 begin = idx_ % round_.args.num_strips * round_.args.strip_bytes;
     const u64 end = min(begin + round_.args.strip_bytes, round_.window_bytes(payload));
     return {begin / unit_bytes, ceil_div(max(begin, end), unit_bytes)};
   }
 
   const Round& round_;
-  u32 index_;
+  u32 idx_;
 };
 
 // The first step, whose note is for `meeting`. Returns false if a fault has ended the round.
@@ -170,8 +170,9 @@ MOEWAY_DEVICE bool prepare(const Round& round, Ordering ordering, Meeting meetin
     if (!team.await(kFirst)) return false;
   }
   if (team.absent()) return false;
-  const u32 most = max(routing.capacity, routing.max_tokens * max(routing.top_k, team.num_ranks()));
-  const u32 num_tasks = uniform(min(most / block_threads() + 1, grid_blocks()));
+  const u32 num_items =
+      max(routing.capacity, routing.max_tokens * max(routing.top_k, team.num_ranks()));
+  const u32 num_tasks = uniform(min(num_items / block_threads() + 1, grid_blocks()));
   for (u32 task; (task = team.claim(kPreparing)) < num_tasks;) {
     check_routing({task, num_tasks}, team, routing, round.args.payloads[0].num_rows);
     send_orders({task, num_tasks}, round, ordering);
@@ -189,20 +190,21 @@ MOEWAY_DEVICE bool prepare(const Round& round, Ordering ordering, Meeting meetin
 //   fail(round)            marks the results, in one block
 template <class Verb>
 MOEWAY_DEVICE void run_tiles(const RowsArgs& arguments) {
-  const RowsArgs& args = keep(arguments);
+  const RowsArgs& args = copy_to_shared(arguments);
   const Team team(args.call);
   const Round round = {args, team};
   const Meeting meeting = team.is_whole_world() ? kFirst : kSecond;
 
   bool goes_on = prepare(round, Verb::ordering(round), meeting);
   bool has_met = false, is_sending = true;
-  for (u32 next = block_idx(); goes_on;) {
+  for (u32 next_tile = block_idx(); goes_on;) {
     const bool must_meet = Verb::kSendsOnOrder || meeting == kSecond || !is_sending;
     if (!has_met && (must_meet || team.has_met(meeting))) {
       has_met = goes_on = team.await(meeting);
-    } else if (has_met && next < uniform(args.num_tiles) && team.has_heard(next, !is_sending)) {
-      Verb::receive(round, Tile(round, per_lane(next)));
-      next += grid_blocks();
+    } else if (has_met && next_tile < uniform(args.num_tiles) &&
+               team.has_heard(next_tile, !is_sending)) {
+      Verb::receive(round, Tile(round, per_lane(next_tile)));
+      next_tile += grid_blocks();
     } else if (!is_sending) {
       goes_on = false;
     } else if (const u32 tile = team.claim(kSending); tile < uniform(args.num_tiles)) {

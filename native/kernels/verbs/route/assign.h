@@ -19,9 +19,9 @@ MOEWAY_DEVICE void assign_in_order(const Router& router) {
     const u32 queue = router.queue_of(slot), token = slot / router.args.routing.top_k;
     Slot to = kNowhere;
     if (queue != kNone) {
-      const u64 at = router.word_of(token, queue);
-      const u32 nth =
-          own.earlier()[at] + __builtin_popcountll(own.marks()[at] & bits_below(token % 64));
+      const u64 word_idx = router.word_of(token, queue);
+      const u32 nth = own.earlier()[word_idx] +
+                      __builtin_popcountll(own.marks()[word_idx] & bits_below(token % 64));
       for (u32 bucket = router.first_bucket(queue); bucket != kNone;
            bucket = own.buckets()[bucket].next) {
         const Share share = own.shares()[bucket];
@@ -49,10 +49,10 @@ MOEWAY_DEVICE void find_sources(const Router& router) {
     const Share share = router.own().arrivals()[arrival];
     if (share.num_kept == 0 || is_contested(router, share)) return;
     const u32 sender = arrival / args.buckets_per_rank;
-    const u64 at =
+    const u64 word_idx =
         router.word_of(first_token, queue_of_local(router, arrival % args.buckets_per_rank));
-    u64 bits = router.of(sender).marks()[at];
-    for (u32 nth = router.of(sender).earlier()[at] - share.begin; bits != 0; ++nth) {
+    u64 bits = router.of(sender).marks()[word_idx];
+    for (u32 nth = router.of(sender).earlier()[word_idx] - share.begin; bits != 0; ++nth) {
       const u32 source = sender * args.routing.max_tokens + first_token + take_lane(bits);
       if (nth < share.num_kept) args.routing.source[share.first_row + nth] = source;
     }
@@ -76,9 +76,9 @@ MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 sender,
   const u32 taken = lane_idx() == 0 ? atomic_add(own.num_candidates(), share.end - share.begin) : 0;
   Candidate* const list = own.candidates() + from_lane(taken, 0);
   for (u32 word = lane_idx(); word < router.num_words(); word += kLanes) {
-    const u64 at = router.word_of(word * 64, queue);
-    u64 bits = theirs.marks()[at];
-    for (u32 nth = theirs.earlier()[at]; bits != 0 && nth < share.end; ++nth) {
+    const u64 word_idx = router.word_of(word * 64, queue);
+    u64 bits = theirs.marks()[word_idx];
+    for (u32 nth = theirs.earlier()[word_idx]; bits != 0 && nth < share.end; ++nth) {
       Candidate candidate = {word * 64 + take_lane(bits), 0};
       if (nth < share.begin) continue;
       for_each_slot(router, sender, candidate.token, queue, [&](u32 slot) {
@@ -94,30 +94,38 @@ MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 sender,
 // A wave for each contested share that this rank sends or receives. It finds the lowest priority
 // that gets a row, bit by bit.
 MOEWAY_DEVICE void assign_by_priority(const Router& router) {
-  for_each_wave(router.num_buckets(), 2, [&](u32 idx, u32 receives) {
-    const Share share = (receives ? router.own().arrivals() : router.own().shares())[idx];
+  for_each_wave(router.num_buckets(), 2, [&](u32 share_idx, u32 receives) {
+    const Share share = (receives ? router.own().arrivals() : router.own().shares())[share_idx];
     if (!is_contested(router, share)) return;
-    const u32 other = idx / router.args.buckets_per_rank, size = share.end - share.begin;
+    const u32 other = share_idx / router.args.buckets_per_rank,
+              num_entries = share.end - share.begin;
     const u32 sender = receives ? other : router.team.rank();
-    const u32 queue = receives ? queue_of_local(router, idx % router.args.buckets_per_rank)
-                               : router.own().buckets()[idx].queue;
+    const u32 queue = receives ? queue_of_local(router, share_idx % router.args.buckets_per_rank)
+                               : router.own().buckets()[share_idx].queue;
     const Candidate* list = list_candidates(router, sender, queue, share);
     u32 lowest = 0, num_above = 0;
     for (u32 bit = 1u << 31; bit != 0; bit /= 2) {
-      u32 count = 0;
-      for (u32 i = lane_idx(); i < size; i += kLanes) count += list[i].priority >= (lowest | bit);
-      count = wave_sum(count);
+      u32 num_reaching = 0;
+      for (u32 i = lane_idx(); i < num_entries; i += kLanes) {
+        num_reaching += list[i].priority >= (lowest | bit);
+      }
+      num_reaching = wave_sum(num_reaching);
       // The last bit that fails counts all that are above the result.
-      count >= share.num_kept ? lowest |= bit : num_above = count;
+      if (num_reaching >= share.num_kept) {
+        lowest |= bit;
+      } else {
+        num_above = num_reaching;
+      }
     }
 
-    for (u32 first = 0, row = share.first_row, ties = share.num_kept - num_above; first < size;
-         first += kLanes) {
-      const bool exists = first + lane_idx() < size;
+    for (u32 first = 0, row = share.first_row, num_ties_left = share.num_kept - num_above;
+         first < num_entries; first += kLanes) {
+      const bool exists = first + lane_idx() < num_entries;
       const Candidate candidate = exists ? list[first + lane_idx()] : Candidate{};
       const bool is_tied = exists && candidate.priority == lowest;
       const u64 tied = ballot(is_tied);
-      const bool stays = candidate.priority > lowest || (is_tied && num_lanes_before(tied) < ties);
+      const bool stays =
+          candidate.priority > lowest || (is_tied && num_lanes_before(tied) < num_ties_left);
       const u64 staying = ballot(stays);
       const Slot to = {i32(other), i32(row + num_lanes_before(staying))};
       const Routing& routing = router.args.routing;
@@ -127,7 +135,7 @@ MOEWAY_DEVICE void assign_by_priority(const Router& router) {
                       [&](u32 slot) { routing.slots[slot] = stays ? to : kNowhere; });
       }
       row += __builtin_popcountll(staying);
-      ties = saturating_sub(ties, __builtin_popcountll(tied));
+      num_ties_left = saturating_sub(num_ties_left, __builtin_popcountll(tied));
     }
   });
 }

@@ -67,38 +67,39 @@ MOEWAY_DEVICE void share_between_replicas(const Router& router) {
 struct Bid {
   u64 word = 0;
 
-  MOEWAY_DEVICE void raise(u32 amount, u32 index) { word = max(word, u64(amount) << 32 | ~index); }
+  MOEWAY_DEVICE void raise(u32 amount, u32 idx) { word = max(word, u64(amount) << 32 | ~idx); }
   MOEWAY_DEVICE Bid highest_in_wave() const { return {wave_max(word)}; }
   MOEWAY_DEVICE u32 amount() const { return word >> 32; }
-  MOEWAY_DEVICE u32 index() const { return ~word; }
+  MOEWAY_DEVICE u32 idx() const { return ~word; }
 };
 
-// Moves up to `wanted` blocks from the lender's fullest buckets to the borrower's spares.
-MOEWAY_DEVICE u32 lend_blocks(const Router& router, u32 lender, u32 borrower, u32 wanted) {
+// Moves up to `num_wanted` blocks from the lender's fullest buckets to the borrower's spares.
+MOEWAY_DEVICE u32 lend_blocks(const Router& router, u32 lender, u32 borrower, u32 num_wanted) {
   const RouteArgs& args = router.args;
   Bucket* const buckets = router.own().buckets();
-  u32 given = 0;
-  for (u32 spare = args.queues_per_rank; spare < args.buckets_per_rank && given < wanted; ++spare) {
+  u32 num_given = 0;
+  for (u32 spare = args.queues_per_rank; spare < args.buckets_per_rank && num_given < num_wanted;
+       ++spare) {
     Bid bid;
     for (u32 local = lane_idx(); local < args.queues_per_rank; local += kLanes) {
       const u32 bucket = lender * args.buckets_per_rank + local;
       bid.raise(router.num_blocks(buckets[bucket]), bucket);
     }
     const Bid fullest = bid.highest_in_wave();
-    const u32 num_blocks = min(fullest.amount(), wanted - given);
+    const u32 num_blocks = min(fullest.amount(), num_wanted - num_given);
     if (num_blocks == 0) break;
     if (lane_idx() == 0) {
       const u32 to = borrower * args.buckets_per_rank + spare;
       const u32 cut = (fullest.amount() - num_blocks) * args.alignment;
-      Bucket& from = buckets[fullest.index()];
+      Bucket& from = buckets[fullest.idx()];
       buckets[to] = {from.queue, cut, from.end, from.next};
       from.end = cut;
       from.next = to;
     }
     wave_barrier();
-    given += num_blocks;
+    num_given += num_blocks;
   }
-  return given;
+  return num_given;
 }
 
 // One wave levels the ranks. Each lane keeps the excess of every 64th.
@@ -124,10 +125,10 @@ MOEWAY_DEVICE void lend(const Router& router) {
     if (lender.amount() == 0 || borrower.amount() == 0) return;
     // All the excess, less the room of the other ranks.
     const i64 needed = wave_sum(sum) + borrower.amount();
-    const u32 wanted = min<i64>(borrower.amount(), max<i64>(lender.amount(), needed));
-    const u32 given = lend_blocks(router, lender.index(), borrower.index(), wanted);
-    if (lane_idx() == lender.index() % kLanes) excess[lender.index()] -= given;
-    if (lane_idx() == borrower.index() % kLanes) excess[borrower.index()] = 0;
+    const u32 num_wanted = min<i64>(borrower.amount(), max<i64>(lender.amount(), needed));
+    const u32 num_given = lend_blocks(router, lender.idx(), borrower.idx(), num_wanted);
+    if (lane_idx() == lender.idx() % kLanes) excess[lender.idx()] -= num_given;
+    if (lane_idx() == borrower.idx() % kLanes) excess[borrower.idx()] = 0;
   }
 }
 

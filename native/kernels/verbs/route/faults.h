@@ -13,8 +13,8 @@ enum class Cause : u32 { UnlikePlacement = 1, BadPriority, BadId, BadPlacement }
 constexpr u32 kIndexBits = 56;
 
 // The first index of the gravest cause makes the largest code.
-MOEWAY_DEVICE void report(const Router& router, Cause cause, u64 index) {
-  router.team.report(((u64(cause) + 1) << kIndexBits) - 1 - index);
+MOEWAY_DEVICE void report(const Router& router, Cause cause, u64 entry_idx) {
+  router.team.report(((u64(cause) + 1) << kIndexBits) - 1 - entry_idx);
 }
 
 // The fault that was reported, if any. Only the last block of a step may ask.
@@ -23,22 +23,22 @@ MOEWAY_DEVICE Fault reported_fault(const Router& router) {
   const u64 code = router.team.reported();
   if (code == 0) return {};
   const Cause cause = Cause(code >> kIndexBits);
-  const u32 index = ~code;
+  const u32 entry_idx = ~code;
   const bool is_slot = cause == Cause::BadId || cause == Cause::BadPriority;
   const u32 width = is_slot ? args.routing.top_k : args.buckets_per_rank;
   Fault fault = router.team.own_fault(FaultKind::BadPriority, 0, args.num_experts,
-                                      u64(index / width) << 32 | index % width);
+                                      u64(entry_idx / width) << 32 | entry_idx % width);
   if (cause == Cause::BadId) {
-    fault.value = router.id_of(index);
+    fault.value = router.id_of(entry_idx);
     fault.kind = fault.value < args.num_experts ? FaultKind::Unplaced : FaultKind::BadId;
   } else if (cause == Cause::BadPlacement) {
     fault.kind = FaultKind::BadPlacement;
-    fault.value = args.placement[index];
+    fault.value = args.placement[entry_idx];
   } else if (cause == Cause::UnlikePlacement) {
     fault.kind = FaultKind::UnlikePlacement;
     fault.rank = u8(~code >> 32);
-    fault.value = router.of(fault.rank).placement()[index];
-    fault.expected = router.of(0).placement()[index];
+    fault.value = router.of(fault.rank).placement()[entry_idx];
+    fault.expected = router.of(0).placement()[entry_idx];
   }
   return fault;
 }

@@ -33,20 +33,20 @@ MOEWAY_DEVICE bool trims(const RouteArgs& args) {
          (args.on_overflow == Overflow::Error && args.flags_faults);
 }
 
-// Those of a rank's `count` entries, which start at `position` of the queue, that lie before
+// Those of a rank's `num_entries` entries, which start at `position` of the queue, that lie before
 // `bound`.
-MOEWAY_DEVICE u32 num_before(u32 bound, u32 position, u32 count) {
-  return min<u32>(saturating_sub(bound, position), count);
+MOEWAY_DEVICE u32 num_before(u32 bound, u32 position, u32 num_entries) {
+  return min<u32>(saturating_sub(bound, position), num_entries);
 }
 
 // Calls `visit(sender, entries)` with the number of each rank's entries in a bucket's stretch.
 template <class Visit>
 MOEWAY_DEVICE void for_each_sender(const Router& router, const Bucket& bucket, Visit visit) {
   for (u32 sender = 0, position = 0; sender < router.team.num_ranks(); ++sender) {
-    const u32 count = router.position(sender + 1, bucket.queue) - position;
-    visit(sender,
-          num_before(bucket.end, position, count) - num_before(bucket.begin, position, count));
-    position += count;
+    const u32 num_entries = router.position(sender + 1, bucket.queue) - position;
+    visit(sender, num_before(bucket.end, position, num_entries) -
+                      num_before(bucket.begin, position, num_entries));
+    position += num_entries;
   }
 }
 
@@ -55,10 +55,10 @@ MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 ran
                              u32 num_rows) {
   if (bucket.queue == kNone) return {};
   const u32 position = router.position(rank, bucket.queue);
-  const u32 count = router.position(rank + 1, bucket.queue) - position;
+  const u32 num_entries = router.position(rank + 1, bucket.queue) - position;
   const u32 offset = min<u32>(saturating_sub(position, bucket.begin), num_rows);
-  Share share = {num_before(bucket.begin, position, count), num_before(bucket.end, position, count),
-                 0, first_row + offset};
+  Share share = {num_before(bucket.begin, position, num_entries),
+                 num_before(bucket.end, position, num_entries), 0, first_row + offset};
   share.num_kept = min(share.end - share.begin, num_rows - offset);
   if (!trims(router.args) || num_rows == bucket.end - bucket.begin || share.begin == share.end)
     return share;
@@ -95,23 +95,23 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
   const u64 demand = sum_under(kNone);
   const Cut cut = trims(args) && demand > budget ? Cut::to_fit(budget, sum_under) : Cut{};
 
-  for (u32 first = 0, used = 0, num_cut = 0; first < args.buckets_per_rank; first += kLanes) {
-    const u32 local = first + lane_idx(), idx = first_bucket + local;
+  for (u32 first = 0, num_used = 0, num_cut = 0; first < args.buckets_per_rank; first += kLanes) {
+    const u32 local = first + lane_idx(), bucket_idx = first_bucket + local;
     const bool exists = local < args.buckets_per_rank;
-    const Bucket bucket = exists ? own.buckets()[idx] : Bucket{};
+    const Bucket bucket = exists ? own.buckets()[bucket_idx] : Bucket{};
     const u64 are_cut = ballot(router.num_blocks(bucket) > cut.level);
     const u32 num_blocks =
         cut.apply(router.num_blocks(bucket), num_cut + num_lanes_before(are_cut));
-    const u32 end_block = used + running_sum(num_blocks);
-    used = from_lane(end_block, kLanes - 1);
+    const u32 end_block = num_used + running_sum(num_blocks);
+    num_used = from_lane(end_block, kLanes - 1);
     num_cut += __builtin_popcountll(are_cut);
     if (!exists) continue;
 
     const u32 start = min(end_block - num_blocks, budget) * args.alignment;
     const u32 size = min(end_block, budget) * args.alignment - start;
     const u32 num_rows = min(bucket.end - bucket.begin, size);
-    own.shares()[idx] = share_of(router, bucket, router.team.rank(), start, num_rows);
-    if (args.layout) args.layout[idx] = bucket.queue;
+    own.shares()[bucket_idx] = share_of(router, bucket, router.team.rank(), start, num_rows);
+    if (args.layout) args.layout[bucket_idx] = bucket.queue;
     if (rank != router.team.rank()) continue;
     own.starts()[local] = start;
     own.ends()[local] = start + num_rows;

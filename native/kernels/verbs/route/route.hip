@@ -23,7 +23,7 @@ MOEWAY_DEVICE void post(const Router& router, Meeting meeting, Fault fault, u32 
 // laid out leaves the demand unknown.
 MOEWAY_DEVICE void plan(const Router& router) {
   if (!router.team.absent()) {
-    count(router);
+    count_marks(router);
     release_fence();
     block_barrier();
     post(router, kFirst, reported_fault(router), 0);
@@ -61,8 +61,8 @@ MOEWAY_DEVICE void label_rows(const Router& router) {
 // After a fault, the routing keeps nothing. The demand stays, so an overflow shows what it takes.
 MOEWAY_DEVICE void keep_nothing(const Router& router) {
   const RouteArgs& args = router.args;
-  const auto fill = [](i32* array, u64 count, i32 value) {
-    for_each_thread(one_block(), array ? count : 0, [&](u64 i) { array[i] = value; });
+  const auto fill = [](i32* array, u64 num_entries, i32 value) {
+    for_each_thread(one_block(), array ? num_entries : 0, [&](u64 i) { array[i] = value; });
   };
   fill(&args.routing.slots->rank, 2ull * router.num_slots(), -1);
   fill(args.routing.source, args.routing.capacity, -1);
@@ -104,9 +104,9 @@ MOEWAY_DEVICE void finish(const Router& router, bool is_planned) {
 }
 
 MOEWAY_KERNEL(moeway_route, RouteArgs) {
-  const RouteArgs& kept = keep(args);
-  const Team team(kept.call);
-  const Router router = {kept, team};
+  const RouteArgs& shared_args = copy_to_shared(args);
+  const Team team(shared_args.call);
+  const Router router = {shared_args, team};
   const auto runs = [&](Step step) {
     if (step < args.first_step || step > args.last_step) return false;
     if (step > args.first_step) block_barrier();
@@ -115,15 +115,15 @@ MOEWAY_KERNEL(moeway_route, RouteArgs) {
 
   if (runs(kReadPlacement) && !team.absent()) read_placement(router);
   if (runs(kPlan)) {
-    if (!team.absent()) mark(router);
+    if (!team.absent()) mark_tokens(router);
     if (team.is_last_block()) plan(router);
   }
   if (runs(kAssign)) {
-    const bool is_planned = i32(uniform(*kept.demand)) >= 0;
+    const bool is_planned = i32(uniform(*shared_args.demand)) >= 0;
     if (is_planned) {
       assign_in_order(router);
       find_sources(router);
-      if (kept.priority) assign_by_priority(router);
+      if (shared_args.priority) assign_by_priority(router);
       label_rows(router);
     }
     if (team.is_last_block()) finish(router, is_planned);

@@ -37,7 +37,7 @@ MOEWAY_DEVICE void mark_slot(const Router& router, u32 slot) {
 }
 
 // Each block takes whole words, so that it can clear them itself.
-MOEWAY_DEVICE void mark(const Router& router) {
+MOEWAY_DEVICE void mark_tokens(const Router& router) {
   const u32 per_block = ceil_div(router.num_words(), grid_blocks());
   const u32 first = min<u64>(u64(block_idx()) * per_block, router.num_words());
   const u32 end = min(first + per_block, router.num_words());
@@ -52,7 +52,7 @@ MOEWAY_DEVICE void mark(const Router& router) {
 }
 
 // One block counts the marks.
-MOEWAY_DEVICE void count(const Router& router) {
+MOEWAY_DEVICE void count_marks(const Router& router) {
   // The memory is uncached, so several loads are in flight.
   constexpr u32 kInFlight = 8;
   const Tables own = router.own();
