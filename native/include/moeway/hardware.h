@@ -1,9 +1,9 @@
 // Everything that the kernels need from the hardware. One header of arch/ supplies the lane count
 // and the functions. No other file names a builtin of a GPU, so the emulator runs the same source.
 //
-// Atomics are relaxed. Order comes from the fences alone: a wave that wrote data calls
-// `release_fence` before anybody raises the flag, and a reader calls `acquire_fence` after it has
-// seen the flag.
+// A *flag* is a word that another GPU or the host may be waiting on. Atomics are relaxed, so order
+// comes from the fences alone: a wave that wrote data calls `release_fence` before anybody raises
+// the flag, and a reader calls `acquire_fence` after it has seen the flag.
 #pragma once
 
 namespace moeway {

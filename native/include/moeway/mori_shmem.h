@@ -12,7 +12,9 @@
 
 namespace moeway::shmem::mori {
 
-// Reads one of mori's operation codes.
+// Turns one of mori's operation codes into an `Op`. mori has separate codes for the plain, the
+// signalling and the fetching form of a set and of an add, and 21 is its compare-and-swap. Any
+// other code is an error.
 MOEWAY_DEVICE bool decode(int code, Op& op) {
   const bool sets = code == 3 || code == 9 || code == 20;
   const bool adds = code == 4 || code == 10 || code == 16;
@@ -25,7 +27,7 @@ MOEWAY_DEVICE u64 fetch(void* dest, u64 value, u64 compare, int code, int pe) {
   return decode(code, op) ? world().atomic(static_cast<u64*>(dest), op, value, compare, pe) : 0;
 }
 
-// Only the sets and the adds can do without a value to compare with.
+// The same for a call that has no value to compare with, so a compare-and-swap is an error too.
 MOEWAY_DEVICE bool decode_update(int code, Op& op) {
   return decode(code, op) && (op != Op::CompareSwap || world().fail(FaultKind::BadOperation, code));
 }
@@ -46,7 +48,7 @@ MOEWAY_DEVICE int put_signal(void* dest, const void* source, u64 num_bytes, void
            world().put_signal<kScope>(dest, source, num_bytes, word, value, op, pe));
 }
 
-// A count whose size in bytes would wrap stays out of range.
+// The bytes of `count` values. It saturates, so that a huge count still fails the range check.
 template <class T>
 MOEWAY_DEVICE u64 bytes_of(u64 count) {
   return count > ~0ull / sizeof(T) ? ~0ull : count * sizeof(T);

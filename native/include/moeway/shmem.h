@@ -17,19 +17,19 @@
 
 namespace moeway::shmem {
 
-// Who makes a call together, with the same arguments.
+// The threads that make a call together. All of them must pass the same arguments.
 enum Scope { Thread, Wave, Block };
 
 using moeway::Op;
 enum class Compare : u32 { Equal, NotEqual, Greater, GreaterEqual, Less, LessEqual };
 
-// The barrier's page of every heap.
+// The counters of `barrier_all`, which have a page of their own in every heap.
 struct Arrivals {
-  u64 num_barriers;
-  u64 of[kMaxPes];  // The barriers that each PE has reached.
+  u64 num_barriers;  // The number of barriers that the heap's owner has entered.
+  u64 of[kMaxPes];   // The same number of each PE, which that PE writes here.
 };
 
-// The threads of a scope.
+// The threads of a scope: how many there are, and which of them this one is.
 template <Scope kScope>
 struct Crew {
   u32 idx = 0, size = 1;
@@ -51,7 +51,8 @@ struct Crew {
   }
 };
 
-// Thread `idx` of `size` does its share of a copy. Either side may be of any kind and alignment.
+// Thread `idx` of `size` does its share of a copy. Either side may be in global, shared or private
+// memory, at any alignment.
 MOEWAY_DEVICE void copy_share(void* to, const void* from, u64 num_bytes, u64 idx, u64 size) {
   u8* const out = static_cast<u8*>(to);
   const u8* const in = static_cast<const u8*>(from);
@@ -129,7 +130,7 @@ struct World {
     return word ? update_flag(word, op, value, compare) : 0;
   }
 
-  // Waits until a word of this PE compares so with `value`, and returns the word.
+  // Waits until `compare` holds between a word of this PE and `value`, and returns the word.
   template <class T>
   MOEWAY_DEVICE T wait_until(const T* word, Compare compare, T value) const {
     if (!ptr(word, pe)) return 0;
@@ -169,7 +170,7 @@ struct World {
     return kScope == Thread ? came : !has_failed();
   }
 
-  // Leaves an error for the host, unless there is one. Returns false.
+  // Leaves an error for the host, unless an earlier one is still there. Returns false.
   MOEWAY_DEVICE bool fail(FaultKind kind, u64 value) const {
     if (status && !has_failed())
       store_flag(&status->shmem_fault, u64(kind) << 56 | value << 8 >> 8);
@@ -183,7 +184,7 @@ struct World {
     const Crew<kScope> crew;
     crew.meet();
     copy_share(to, from, num_bytes, crew.idx, crew.size);
-    // Every wave, for its own share, so that any one thread's `quiet` covers them all.
+    // Every wave fences its own share, so that a `quiet` of any one thread covers the whole copy.
     if (kScope == Block) release_fence();
     crew.meet();
   }

@@ -24,8 +24,8 @@ MOEWAY_DEVICE u32 thread_idx() { return __builtin_amdgcn_workitem_id_x(); }
 MOEWAY_DEVICE u32 block_idx() { return __builtin_amdgcn_workgroup_id_x(); }
 MOEWAY_DEVICE u32 block_threads() { return __builtin_amdgcn_workgroup_size_x(); }
 #ifdef MOEWAY_OWN_KERNELS
-// The first implicit argument of code object version 5. For the quotient below, LLVM 20 reads the
-// dispatch packet, which is in host memory.
+// This reads the first implicit argument of code object version 5. For the division in the other
+// branch, LLVM 20 would read the dispatch packet, which is in host memory and so is slow.
 MOEWAY_DEVICE u32 grid_blocks() {
   return *(const u32 __attribute__((address_space(4)))*)__builtin_amdgcn_implicitarg_ptr();
 }
@@ -47,15 +47,17 @@ MOEWAY_DEVICE u32 flat_block_threads() {
 // Tells the compiler that every lane of the wave holds this value.
 MOEWAY_DEVICE u32 uniform(u32 value) { return __builtin_amdgcn_readfirstlane(value); }
 
-// The reverse: keeps a value, and all that follows from it, out of the scarce scalar registers.
+// The reverse of `uniform`: it keeps a value, and all that is computed from it, out of the scarce
+// scalar registers.
 template <class T>
 MOEWAY_DEVICE T per_lane(T value) {
   asm("" : "+v"(value));
   return value;
 }
 
-// The same, and nothing that follows from it is worked out early. Otherwise the compiler lifts all
-// that depends only on the lane out of a kernel's outermost loop, and runs out of registers.
+// Like `per_lane`, and it also stops the compiler from computing anything from the value ahead of
+// time. Otherwise the compiler hoists all that depends only on the lane out of a kernel's outermost
+// loop, and runs out of registers.
 MOEWAY_DEVICE u32 afresh(u32 value) {
   asm volatile("" : "+v"(value));
   return value;
@@ -79,14 +81,15 @@ MOEWAY_DEVICE void block_barrier() {
   __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
 }
 
-// System scope: other GPUs and the host. A release covers the calling wave's accesses alone.
+// These fences have system scope, so they order memory for other GPUs and the host. A release
+// covers only the accesses of the wave that calls it.
 MOEWAY_DEVICE void release_fence() {
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "");
   // clang 22 sometimes leaves out the wait for the write-back that it has just started.
   asm volatile("s_waitcnt vmcnt(0)" ::: "memory");
 }
-// A release of the wave's stores to uncached memory alone. On gfx942 those need no write-back of
-// the cache, which would also flush the results that the kernel has written so far.
+// A release that covers only the wave's stores to uncached memory. On gfx942 those need no
+// write-back of the cache, which would also flush the results that the kernel has written so far.
 MOEWAY_DEVICE void release_uncached() {
 #ifdef __gfx942__
   __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -101,7 +104,8 @@ MOEWAY_DEVICE void acquire_fence() { __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, ""
 MOEWAY_DEVICE u64 clock_ticks() { return __builtin_amdgcn_s_memrealtime(); }
 MOEWAY_DEVICE void pause() { __builtin_amdgcn_s_sleep(1); }
 
-// An address that came out of memory could be of any kind, and would take a slower instruction.
+// Tells the compiler that an address is in global memory. It cannot know that of a pointer that was
+// loaded from memory, and would use a slower flat instruction.
 template <class T>
 MOEWAY_DEVICE auto in_global(T* address) {
   return (T __attribute__((address_space(1)))*)address;
@@ -133,7 +137,8 @@ MOEWAY_DEVICE u64 update_flag(u64* flag, Op op, u64 value, u64 expected) {
     __scoped_atomic_compare_exchange_n(word, &expected, value, false, kOrder, kOrder, kScope);
     return expected;
   }
-  // PCIe carries no other atomics. The loop goes round only when another's update has gone through.
+  // PCIe carries only the three atomics above, so the others are built from compare-and-swap. The
+  // loop repeats only when another update has come in between.
   u64 old = load_flag(flag);
   while (op != Op::Fetch && !__scoped_atomic_compare_exchange_n(word, &old, updated(old, op, value),
                                                                 false, kOrder, kOrder, kScope)) {
@@ -159,7 +164,7 @@ MOEWAY_DEVICE void atomic_max(T* word, T value) {
   __scoped_atomic_fetch_max(in_global(word), value, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }
 
-// These two publish nothing, so they need no fence before them.
+// These two tell no other block that data is ready, so they need no fence before them.
 MOEWAY_DEVICE u32 take_number(u32* next) { return atomic_add(next, 1u); }
 MOEWAY_DEVICE u32 atomic_swap(u32* word, u32 value) {
   return __scoped_atomic_exchange_n(in_global(word), value, __ATOMIC_RELAXED,

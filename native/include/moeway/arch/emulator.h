@@ -9,7 +9,8 @@
 #define MOEWAY_DEVICE inline
 #define MOEWAY_SHARED static thread_local
 #define MOEWAY_UNROLL _Pragma("GCC unroll 16")
-// Makes a kernel known. It is never destroyed, since it may run while the process exits.
+// Registers a kernel with the emulator. The entry is never destroyed, since the kernel may run
+// while the process exits.
 #define MOEWAY_REGISTER(name) \
   [[gnu::used]] static const auto* const name##_entry = new ::moeway::simt::Kernel(#name, name)
 #define MOEWAY_KERNEL(name, Args)     \
@@ -66,11 +67,13 @@ struct Position {
 };
 extern thread_local constinit Position position;
 
-// What the lanes of a wave gave at their last meeting.
+// The values that the lanes of a wave passed to their last call of `pool`, and a bit for each value
+// that is not zero.
 struct Pooled {
   u32 values[kLanes];
   u64 nonzero;
 };
+// Waits until every lane of the wave has passed a value. Ballots and shuffles are built on it.
 const Pooled& pool(u32 value);
 
 // The memory model that ThreadSanitizer checks; see sanitizers.h.
