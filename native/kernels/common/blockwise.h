@@ -1,6 +1,6 @@
-// The drop-in's quantisation, with the bits of rust/cpu/kernels/quant.rs: a row has 56 blocks,
-// whatever its width. A staged row holds the codes of the round's columns, and then the scales of
-// all blocks.
+// The quantisation of moeway.mori, which gives the bits of rust/cpu/kernels/quant.rs. A row is cut
+// into 56 blocks whatever its width, and each block has one scale. In the staging area, a row holds
+// the codes of the round's columns, and then the scales of all blocks.
 #pragma once
 
 #include "rows.h"
@@ -9,7 +9,7 @@ namespace moeway {
 
 constexpr u32 kRowBlocks = 56;
 
-// Calls `body(i, block)` for each value of a share. Those past the row's end take its last block.
+// Calls `body(i, block)` for each value of a share. Values past the last block count as part of it.
 template <class Body>
 MOEWAY_DEVICE void for_each_block(const Share& share, Body body) {
   u32 block = share.column / share.block_len, within = share.column % share.block_len;
@@ -21,6 +21,7 @@ MOEWAY_DEVICE void for_each_block(const Share& share, Body body) {
   }
 }
 
+// A share as its receiver reads it. mori/mori.hip writes the rows.
 template <class F, class Small>
 struct Blockwise {
   using Codes = typename Quantised<F, Small>::Codes;
@@ -46,7 +47,8 @@ struct Blockwise {
       scales[i] = load_streaming<float>(row + scale_at(share.width, block));
     };
     if (has_one_scale) return load_scale(0, min(share.column / share.block_len, kRowBlocks - 1));
-    // Lifted out of the caller's loop, the eight addresses would take too many registers.
+    // If the compiler hoisted the eight addresses out of the caller's loop, they would take too
+    // many registers.
     Share own = share;
     own.column = afresh(share.column);
     for_each_block(own, load_scale);
@@ -54,7 +56,7 @@ struct Blockwise {
 
   MOEWAY_DEVICE typename F::Wide get(u32 i) const {
     const u32 code = codes >> (i * Small::kBits);
-    // Only the direct cast writes this code.
+    // This is e4m3's NaN, which only `Wire::Cast8` writes.
     if (Small::kBits == 8 && (code & 0x7f) == 0x7f) return __builtin_nanf("");
     return restored<F, Small>(codes, i, has_one_scale ? scales[0] : scales[i]);
   }

@@ -80,9 +80,9 @@ MOEWAY_DEVICE u32 from_first_wave(Decide decide) {
 }
 
 // Publishes the block's accesses, and counts one of `num_tasks` tasks as done. Returns true in the
-// block that ends the last, which leaves `num_done` at zero again.
+// block that ends the last task. That block also sets `num_done` back to zero.
 MOEWAY_DEVICE bool ends_last(u32* num_done, u32 num_tasks) {
-  release_fence();  // Every wave, for its own accesses.
+  release_fence();  // Every wave must fence its own accesses.
   block_barrier();
   return from_first_wave([&] {
     if (thread_idx() != 0) return false;
@@ -97,7 +97,7 @@ MOEWAY_DEVICE bool is_last_block(u32* num_finished) {
   return ends_last(num_finished, grid_blocks());
 }
 
-// A copy of a kernel's arguments in shared memory, which leaves the scalar registers to its loops.
+// Copies a kernel's arguments to shared memory, which leaves the scalar registers to its loops.
 template <class Args>
 MOEWAY_DEVICE const Args& copy_to_shared(const Args& args) {
   typedef u64 Word __attribute__((may_alias));

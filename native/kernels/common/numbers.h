@@ -1,7 +1,8 @@
-// The floating-point formats: those of the arrays, and the two small ones that travel.
+// The floating-point formats: those of the arrays, and the small ones in which rows travel, which
+// are e4m3 and e2m1.
 //
-// The small formats are coded with integer arithmetic, which defines their bits. Where the hardware
-// converts e4m3 to the same bits, it does.
+// The small formats are coded with integer arithmetic, which defines their bits. Where the
+// hardware's conversion of e4m3 gives the same bits, it is used in place of that.
 #pragma once
 
 #include "abi.h"
@@ -9,7 +10,7 @@
 
 namespace moeway {
 
-// Numbers move in steps: each lane takes eight neighbours, so a wave takes 512.
+// A wave converts a row in *steps* of 512 values, of which each lane takes eight neighbours.
 constexpr u32 kPerLane = 8, kStep = kPerLane * kLanes;
 
 // Each format names the `Bits` that are stored and the `Wide` type that sums are kept in.
@@ -100,7 +101,7 @@ struct Minifloat {
     const u32 bits = bit_cast<u32>(magnitude);
     const u32 rounded = (bits + (1u << (kDropped - 1)) - 1 + (bits >> kDropped & 1)) >> kDropped;
     const u32 normal = rounded - (u32(126 + kMinExponent) << kMantissa);
-    // Adding a number whose last place is the subnormal step does the rounding.
+    // Adding a number whose last bit is worth the least subnormal rounds to a multiple of that.
     const float anchor = power_of_two(kMinExponent + kDropped);
     const u32 subnormal = bit_cast<u32>(magnitude + anchor) - bit_cast<u32>(anchor);
     const u32 sign = bit_cast<u32>(x) >> 31 << (kBits - 1);
@@ -149,10 +150,11 @@ using E2M1 = Minifloat<4, 1, 0, 6, 32, float>;
 using MxE4M3 = Minifloat<8, 3, -6, 448, 32, u8>;
 using MxE2M1 = Minifloat<4, 1, 0, 6, 32, u8>;
 
-// Magnitudes order as these do, with infinities and NaNs on top.
+// The bits of `|x|`. As integers they sort as the magnitudes do, with infinities and NaNs on top.
 MOEWAY_DEVICE u32 magnitude_bits(float x) { return bit_cast<u32>(x) & 0x7fffffff; }
 
-// The value that the receiver of a code would have read from an array of its own format.
+// Decodes value `i` of `codes`, clamps it to the finite floats, and rounds it to `F`. So a sum sees
+// the value that it would have read if the row had first been restored to an array of `F`.
 template <class F, class Small>
 MOEWAY_DEVICE typename F::Wide restored(typename Small::Codes codes, u32 i, float scale) {
   const float x = Small::scaled(codes, i, scale);

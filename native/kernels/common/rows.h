@@ -25,7 +25,8 @@ class Piece {
       if (at(i) + 16 <= size_) vectors_[i] = load_streaming<Bytes16>(row + begin_ + at(i));
     }
     if (tail_at() < size_) tail_ = load_streaming<u8>(row + begin_ + tail_at());
-    // The loads end here. Otherwise each store would wait for them, and so for the store before it.
+    // This makes the wave wait for the loads here. Otherwise each store would wait for them, and so
+    // also for the store before it.
     MOEWAY_UNROLL
     for (u32 i = 0; i < kVectors; ++i) vectors_[i] = per_lane(vectors_[i]);
     tail_ = per_lane<u32>(tail_);
@@ -56,14 +57,16 @@ constexpr u8 kNanByte = 0xff;
 template <class F>
 constexpr u64 kStepBytes = kStep * sizeof(typename F::Bits);
 
-// This lane's share of one step of a row of `width` values.
+// A lane's *share* of one step of a row of `width` values: the `num_values` that start at `begin`.
+// Those are eight, except at the row's end and past it.
 struct Share {
   u64 width;
   u64 begin;
-  // Written as `begin < width ? ... : 0`, it makes clang 22 take `i < num_values` for true in
-  // dot.hip.
+  // If this is computed as `begin < width ? ... : 0`, clang 22 wrongly takes `i < num_values` for
+  // true in dot.hip.
   u32 num_values;
-  // For the drop-in's blocks: its first column in the whole row, and their length.
+  // Only blockwise.h reads these: the share's first column in the whole row, and the number of
+  // values that have one scale.
   u32 column = 0, block_len = 1;
 
   MOEWAY_DEVICE Share(u64 row_width, u32 step)
@@ -81,7 +84,8 @@ struct Share {
   MOEWAY_DEVICE static u32 num_steps(u64 width) { return ceil_div(width, kStep); }
 };
 
-// A share as it lies in an array. Past the end of the row it repeats the last value, or is zero.
+// A share as it lies in an array. A value past the end of the row is zero or a copy of the last
+// one, so it never changes the largest magnitude.
 template <class F>
 struct Plain {
   using Format = F;
@@ -137,8 +141,8 @@ struct Plain {
   }
 };
 
-// A share as it travels under `wire=`. A staged row holds the codes of all its shares, then the
-// scales of all its blocks.
+// A share as it travels under `wire=`. In the staging area, a row holds the codes of all its
+// shares, and then one scale for each block of `Small::kBlock` values.
 template <class F, class Small>
 struct Quantised {
   using Format = F;
@@ -193,11 +197,12 @@ struct Quantised {
   }
 };
 
-// A share that travels as it is, where a template takes `Quantised` or this.
+// `Plain` with the parameters of `Quantised`, so that a template can take either.
 template <class F, class>
 using Unchanged = Plain<F>;
 
-// Fills the result of a call that failed. A dtype that is only copied brings a byte of its own.
+// Fills the result of a call that failed with NaN. For a dtype that is only copied, the caller
+// passes the `byte` to fill it with.
 MOEWAY_DEVICE void poison(Crew crew, u8* output, u64 num_bytes, u8 byte = kNanByte) {
   for_each_wave(crew, 1, Piece::num_pieces(num_bytes),
                 [&](u32, u32 piece) { Piece(num_bytes, piece, byte).store(output); });

@@ -1,14 +1,15 @@
-// The protocol between the PEs of a call.
+// The protocol between the PEs of a call, which are its *members*.
 //
-// The members *meet*: each leaves a note with every other and waits for theirs. Notes carry the
-// call's signature and any fault, so all members reach the same verdict. Rows that are pushed after
-// the note are followed by a *signal* for each tile.
+// The members *meet*: each leaves a *note* with every other, and waits for theirs. A note carries
+// the call's signature and any fault, so all members agree on whether the call has failed. Rows
+// that are pushed after the note are followed by a flag for each tile, called a *signal*.
 //
-// Calls between all PEs of the world take two staging areas in turn, and meet once. A PE that has
-// every note of one call knows that all have ended the call before it, so it may write to that
-// call's area in the next without asking. A call between fewer cannot know what the others did in
-// between. It has a third area, which a PE's peers touch only between its first note and the end of
-// its call, and that costs a second meeting.
+// Rows and tables are written to a *staging area*, of which every heap has three. Calls between all
+// PEs of the world take the first two in turn, and meet once. A PE that has every note of call n
+// knows that all have ended call n - 1, so in call n + 1 it may reuse the area of n - 1 without
+// asking. The members of a call between fewer PEs cannot know which other calls their peers are
+// still in. Such a call takes the third area, which a PE's peers touch only between its first note
+// and the end of its call. That costs a second meeting.
 //
 // The members are the whole mesh, so that a fault in one expert group is raised in every one. Calls
 // are counted for each pair of PEs, which lets meshes overlap in any way.
@@ -38,10 +39,12 @@ class Team {
   // The room for rows and tables in the staging area of a rank of this PE's group.
   MOEWAY_DEVICE u8* staging(u32 rank) const { return shared().stagings[rank]; }
 
-  // Any thread reports a bad operand with a nonzero code. The last block reads the largest.
+  // Any thread may report a bad operand, with a nonzero code that the verb defines. Only the
+  // largest code is kept, and the block that finishes last reads it.
   MOEWAY_DEVICE void report(u64 code) const { atomic_max(&state().found, code); }
   MOEWAY_DEVICE u64 reported() const { return atomic_load(&state().found); }
 
+  // A fault that names this PE's rank and group.
   MOEWAY_DEVICE Fault own_fault(FaultKind kind, u64 value, u64 expected, u64 location) const {
     Fault fault = member_fault(kind, shared().first + rank());
     fault.value = value;
@@ -55,7 +58,8 @@ class Team {
     if (absent()) return;
     if (state().fault.kind != FaultKind::None) fault = state().fault;
     if (const u32 missing = atomic_load(&state().missing)) fault = missing_fault(missing);
-    // A note with no fault has an id too, for a fault that is found later.
+    // A note with no fault has an id too. A fault that is found after the meeting takes the id in
+    // the first member's note, so that it has the same one on every member.
     if (fault.id == 0) fault.id = (state().num_rounds + 1) * kMaxPes + call_.pe;
     for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
       const Member member = shared().members[i];
@@ -84,12 +88,15 @@ class Team {
   MOEWAY_DEVICE bool await(Meeting meeting) const {
     if (absent()) return false;
     if (thread_idx() == 0) shared().meeting = meeting;
+
+    // Wait for the notes.
     for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
       if (!wait(i, [&] { return has_note(meeting, i); })) add_objection(kMissing, i);
       acquire_fence();
     }
     if (objection() >> kMemberBits == kMissing) return false;
 
+    // Look for a fault in each note, and compare it with the first member's.
     for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
       const FaultKind kind = note(meeting, i).fault.kind;
       if (kind != FaultKind::None) add_objection(is_final(kind) ? kBroken : kFaulty, i);
@@ -99,7 +106,8 @@ class Team {
     return objection() == 0;
   }
 
-  // The largest of each word of the remarks at a meeting that has been awaited. A wave calls it.
+  // The largest value of each field over all members' remarks, at a meeting that has been awaited.
+  // A whole wave calls it.
   MOEWAY_DEVICE Remark largest_remark(Meeting meeting) const {
     Remark largest = {};
     for (u32 i = lane_idx(); i < num_members(); i += kLanes) {
@@ -111,14 +119,15 @@ class Team {
 
   // Tells every rank of the group that what this block has staged for a tile has landed.
   MOEWAY_DEVICE void signal(u32 tile) const {
-    release_uncached();  // Every wave, for its own rows.
+    release_uncached();  // Every wave must fence its own rows.
     block_barrier();
     for (u32 to = thread_idx(); to < num_ranks(); to += block_threads()) {
       store_flag(signal_at(to, rank(), tile), stamp(to, call_.pe));
     }
   }
 
-  // Whether every rank of the group has signalled a tile. If it `waits`, false is a fault.
+  // Whether every rank of the group has signalled a tile. With `waits`, it returns false only after
+  // a wait has failed.
   MOEWAY_DEVICE bool has_heard(u32 tile, bool waits) const {
     return from_first_wave([&] {
       const bool heard = holds_for_all(num_ranks(), [&](u32 from) {
@@ -132,12 +141,13 @@ class Team {
     });
   }
 
-  // The next task of a duty that no block has taken. They are numbered from zero.
+  // Takes the next task of a duty that no block has taken, and returns its number, from zero up.
   MOEWAY_DEVICE u32 claim(Duty duty) const {
     return from_first_wave(
         [&] { return thread_idx() == 0 ? take_number(&state().claimed[duty]) : 0; });
   }
 
+  // Each counts a task of `kPreparing`, or a block, as done, and returns whether it was the last.
   MOEWAY_DEVICE bool prepared_last(u32 num_tasks) const {
     return ends_last(&state().prepared, num_tasks);
   }
@@ -148,10 +158,12 @@ class Team {
     return absent() || uniform(shared().objection | atomic_load(&state().missing)) != 0;
   }
 
-  // Ends the round and tells the host. The last block calls it, with any fault that every member
-  // has found by itself after the meeting. A fault that this PE holds may be one that no host has
-  // seen, so it stays, unless the round `replaces` it.
+  // Ends the round and tells the host. The last block calls it. `found` is a fault that every
+  // member has found by itself after the meeting, if there is one. An earlier fault of this PE is
+  // kept, because the host may not have seen it yet, unless the new one is final or `replaces` is
+  // set.
   MOEWAY_DEVICE void conclude(Fault found = {}, bool replaces = false) const {
+    // Count the call with each member.
     if (!absent()) {
       for (u32 i = thread_idx(); i < num_members(); i += block_threads()) {
         state().calls[shared().members[i].pe] = shared().members[i].call;
@@ -160,9 +172,13 @@ class Team {
     release_fence();
     block_barrier();
     if (thread_idx() != 0) return;
+
+    // Reset the state for the next round.
     const Fault fault = verdict(found);
     state().num_whole_calls += !absent() && num_members() == call_.num_pes;
     state().found = state().claimed[kPreparing] = state().claimed[kSending] = state().running = 0;
+
+    // Tell the host of any fault, and then that the round has ended.
     Status& status = *call_.status;
     if (fault.kind != FaultKind::None) {
       if (replaces || is_final(fault.kind) || state().fault.kind == FaultKind::None) {
@@ -177,9 +193,17 @@ class Team {
   }
 
  private:
-  // Objections and missing members are ranked by one word: the gravest, then the lowest member.
+  // An *objection* is a reason to fail the call that a meeting has shown. It is packed into one
+  // word with the member that it is about, and so is a failed wait. The largest word wins, which is
+  // that of the gravest reason, and then of the lowest member.
   static constexpr u32 kMemberBits = 16, kMemberMask = (1u << kMemberBits) - 1;
-  enum Gravity : u32 { kAstray = 1, kDiffers, kFaulty, kBroken, kMissing };
+  enum Gravity : u32 {
+    kAstray = 1,  // The member has chosen another staging area than the first member.
+    kDiffers,     // Its signature is not the first member's.
+    kFaulty,      // Its note carries a fault.
+    kBroken,      // Its note carries a fault that is final.
+    kMissing,     // Its note has not come.
+  };
   enum Absence : u32 { kPresent, kEarlierFault, kBadMembers };
 
   struct Member {
@@ -198,7 +222,7 @@ class Team {
     Meeting meeting;  // The last that was awaited.
   };
 
-  // It is across the bus, so it is read only once a wait has become long.
+  // The timeout is in host memory, so it is read only once a wait has become long.
   struct Timeout {
     const Status* status;
     MOEWAY_DEVICE explicit operator u64() const { return load_flag(&status->timeout_ticks); }
@@ -225,11 +249,15 @@ class Team {
   // One wave looks up the members. The table and the place come from the program, so each entry
   // must be a PE of the world, and this PE must be at its place and nowhere else.
   MOEWAY_DEVICE void read_members() const {
+    // Find this PE's rank and group.
     u32 own = 0;
-    for (u32 i = 0; !call_.place && i < num_members(); ++i)
+    for (u32 i = 0; !call_.place && i < num_members(); ++i) {
       own = call_.listed[i] == call_.pe ? i : own;
+    }
     const u32 rank = call_.place ? call_.place[0] : own % num_ranks();
     const u32 group = call_.place ? call_.place[1] : own / num_ranks(), first = group * num_ranks();
+
+    // Look up and check each member.
     const u64 staging = call_.staging + area() * call_.area_bytes + call_.signal_bytes;
     const bool is_good = holds_for_all(num_members(), [&](u32 i) {
       const u32 entry = call_.members ? call_.members[i] : call_.listed[i];
@@ -241,6 +269,7 @@ class Team {
     });
     if (thread_idx() != 0) return;
 
+    // Decide whether this PE takes part. It skips the later rounds of a call that has failed.
     const FaultKind earlier = state().fault.kind;
     const bool stays_away = is_final(earlier) || (earlier != FaultKind::None && call_.round);
     const bool is_placed = is_good && rank < num_ranks() && group < call_.num_groups;
@@ -249,6 +278,8 @@ class Team {
     shared().rank = min(rank, num_ranks() - 1);
     shared().first = first;
     shared().objection = 0;
+
+    // Mark the round as begun.
     if (block_idx() == 0) store_flag(&call_.status->num_begun, state().num_rounds + 1);
     // A stream runs one round at a time, but a graph of XLA's may be set to run several.
     const u32 running = atomic_swap(&state().running, call_.mark);
@@ -260,6 +291,7 @@ class Team {
   }
   MOEWAY_DEVICE static u32 member_of(u32 word) { return kMemberMask - (word & kMemberMask); }
 
+  // Records why the grid cannot go on with the call. That ends all its waits.
   MOEWAY_DEVICE void give_up(FaultKind reason, u32 member) const {
     atomic_max(&state().missing, ranked(u32(reason), member));
   }
@@ -267,7 +299,8 @@ class Team {
     shared_max(&shared().objection, ranked(gravity, member));
   }
 
-  // Waits for something of a member's. Once any wait of the grid has failed, all do.
+  // Waits until `came()` holds, which depends on `member`. Once any wait of the grid has failed,
+  // all do.
   template <class Came>
   MOEWAY_DEVICE bool wait(u32 member, Came came) const {
     const auto over = [&] { return came() || atomic_load(&state().missing) != 0; };
@@ -296,13 +329,14 @@ class Team {
   MOEWAY_DEVICE u64* signal_at(u32 to, u32 from, u32 tile) const {
     return reinterpret_cast<u64*>(staging(to) - call_.signal_bytes) + tile * num_ranks() + from;
   }
-  // What PE `sender` signals with in this call between this PE and `rank`. No signal that an
-  // earlier call has left is the same, so none has to be cleared.
+  // The value that PE `sender` stores as its signal in this call between this PE and `rank`. It
+  // differs from every signal that an earlier call has left, so none has to be cleared.
   MOEWAY_DEVICE u64 stamp(u32 rank, u32 sender) const {
     return shared().members[shared().first + rank].call * kMaxPes + sender;
   }
 
-  // The first word in which a member's signature is not the first member's.
+  // The first word in which a member's signature differs from the first member's, or
+  // `kSignatureWords` if there is none.
   MOEWAY_DEVICE u32 first_difference(Meeting meeting, u32 member) const {
     const Note &theirs = note(meeting, member), &first = note(meeting, 0);
     u32 differing = 1u << kSignatureWords;
@@ -327,6 +361,8 @@ class Team {
     return member_fault(FaultKind(missing >> kMemberBits), member_of(missing));
   }
 
+  // The fault that the round ends with, if any. A failed wait comes before an objection, and that
+  // before `found`.
   MOEWAY_DEVICE Fault verdict(Fault found) const {
     if (shared().absence == kEarlierFault) return {};
     if (shared().absence == kBadMembers) return own_fault(FaultKind::BadMembers, call_.pe, 0, 0);
@@ -347,7 +383,7 @@ class Team {
     return found;
   }
 
-  // The host may look at any moment, so the word that holds the kind comes last.
+  // The host may read the fault at any moment, so the word that holds its kind is written last.
   MOEWAY_DEVICE static void publish(Fault fault, Fault& to) {
     struct Words {
       u64 at[sizeof(Fault) / 8];

@@ -1,11 +1,13 @@
-// What only the drop-in needs: the combine of rows that are quantised in its way, and the source
-// positions.
+// The kernels that only moeway.mori needs: a combine of rows that are quantised as mori does it,
+// and the positions of the rows' sources.
 
 #include "../verbs/combine.h"
 
 namespace moeway::mori {
 
-// A block can span a wave's steps, so one wave takes a whole row, and reads it twice.
+// Quantises the round's `window` of a row into `staged`. A block of values that share a scale can
+// span several steps, so one wave takes the whole row and reads it twice. `scales` is shared memory
+// with a word for each lane.
 template <class F, class Small>
 MOEWAY_DEVICE void send_row(const Round& round, const u8* window, u8* staged, u32* scales) {
   using Staged = Blockwise<F, Small>;
@@ -16,7 +18,7 @@ MOEWAY_DEVICE void send_row(const Round& round, const u8* window, u8* staged, u3
   const bool is_cast = payload.wire == Wire::Cast8;
   const u32 width = payload.row_bytes / sizeof(typename F::Bits), lane = lane_idx();
 
-  // The largest magnitude of each block, as its bits.
+  // 1. Find the largest magnitude of each block, as its bits. The direct cast has no use for them.
   scales[lane] = 0;
   wave_barrier();
   for (u32 step = 0; !is_cast && step < Share::num_steps(width); ++step) {
@@ -34,13 +36,14 @@ MOEWAY_DEVICE void send_row(const Round& round, const u8* window, u8* staged, u3
   }
   wave_barrier();
 
-  // Rows of e4m3 are scaled only where they would saturate.
+  // 2. Make and send the scales. Blocks of e4m3 are scaled only where they would saturate.
   float scale = Small::scale_for(scales[lane]);
   if (Small::kBits == 8 && scale < 1) scale = 1;
   scales[lane] = bit_cast<u32>(scale);
   if (lane < kRowBlocks) store_streaming(staged + Staged::scale_at(window_width, lane), scale);
   wave_barrier();
 
+  // 3. Encode and send the values.
   for (u32 step = 0; step < Share::num_steps(window_width); ++step) {
     const Share share = Verb::template share_of<F>(round, step);
     Plain<F> plain;
@@ -75,7 +78,7 @@ struct Combine : combine::Combine<Blockwise, Small, false> {
 MOEWAY_KERNEL(moeway_combine_blocks8, RowsArgs) { run_tiles<Combine<E4M3>>(args); }
 MOEWAY_KERNEL(moeway_combine_blocks4, RowsArgs) { run_tiles<Combine<E2M1>>(args); }
 
-// mori counts `num_ranks * max_tokens` positions for each rank.
+// Turns `source` into mori's positions, in which each rank has a range of `num_ranks * max_tokens`.
 MOEWAY_KERNEL(moeway_positions, PositionArgs) {
   for_each_thread(args.capacity, [&](u64 row) {
     const i32 source = args.source[row];

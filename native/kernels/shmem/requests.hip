@@ -18,12 +18,14 @@ MOEWAY_DEVICE void copy_on_grid(u8* to, const u8* from, u64 num_bytes) {
   });
 }
 
-// A request that passed its checks, or the reason why it did not.
+// One operation with its operands. `copy` and `finish` may be called only if `check` has refused
+// nothing.
 class Request {
  public:
   MOEWAY_DEVICE explicit Request(const ShmemArgs& args) : args_(args), numbers_(*args.numbers) {}
 
-  // Every lane of the wave must call this.
+  // Returns why the operation must not run, or a refusal whose cause is `kNone`. Every lane of the
+  // wave must call this.
   MOEWAY_DEVICE Refusal check() const {
     for (u32 i = 0; i < args_.num_handles; ++i) {
       if (!is_live(args_.handles[i])) return {Refusal::kHandle, i, 0, 0};
@@ -52,7 +54,8 @@ class Request {
     copy_on_grid(gets ? args_.data : remote, gets ? remote : args_.data, args_.num_bytes);
   }
 
-  // What one thread does once the copy has ended.
+  // The rest of the operation, which one thread does once the copy has ended: a signal, an atomic,
+  // a wait or a barrier.
   MOEWAY_DEVICE Refusal finish() const {
     const World& world = args_.world;
     const Op op = Op(args_.modifier);
@@ -123,6 +126,8 @@ MOEWAY_KERNEL(moeway_shmem, ShmemArgs) {
   ShmemState& state = *args.state;
   const Request request(args);
   const bool is_skipped = state.failed_epoch == args.epoch;
+
+  // 1. Every block checks the request, and does its part of the copy.
   Refusal refusal = request.check();
   if (!is_skipped && refusal.cause == Refusal::kNone) {
     request.copy();
@@ -131,9 +136,12 @@ MOEWAY_KERNEL(moeway_shmem, ShmemArgs) {
   }
   if (!is_last_block(&state.finished) || thread_idx() != 0) return;
 
+  // 2. One thread of the last block passes the handles on, and finishes the operation.
   for (u32 i = 0; i < args.num_handles; ++i) args.next_handles[i] = args.handles[i];
   release_fence();
   if (!is_skipped && refusal.cause == Refusal::kNone) refusal = request.finish();
+
+  // 3. It tells the host of any failure, and then that the operation has ended.
   if (!is_skipped && refusal.cause != Refusal::kNone) {
     state.failed_epoch = args.epoch;
     args.report->refusal = refusal;
@@ -145,13 +153,14 @@ MOEWAY_KERNEL(moeway_shmem, ShmemArgs) {
   store_flag(&args.report->completed, args.serial);
 }
 
+// A put or a get that the host asks for, outside any compiled program.
 MOEWAY_KERNEL(moeway_copy, CopyArgs) {
   acquire_fence();
   copy_on_grid(args.to, args.from, args.num_bytes);
   release_fence();
 }
 
-// It takes one wave.
+// An atomic that the host asks for. It is launched with one wave.
 MOEWAY_KERNEL(moeway_atomic, AtomicArgs) {
   if (thread_idx() != 0) return;
   release_fence();

@@ -1,13 +1,13 @@
 // combine: each token adds its rows in the order of k, so the result does not depend on timing or
-// on the size of the grid. When it rounds twice, each rank first adds the rows that it holds for
-// the token, and that sum takes the place of the first of them.
+// on the size of the grid. With `rounding="twice"`, each rank first adds the rows that it holds for
+// the token, and sends that sum in place of the first of them.
 #pragma once
 
 #include "replies.h"
 
 namespace moeway::combine {
 
-// A row and its weight. Without a row, it stands for a share that is at hand.
+// A row and its weight. A null row stands for this rank's own sum, which is already in registers.
 template <class Wide>
 struct Term {
   const u8* row;
@@ -117,11 +117,15 @@ struct Combine : Replies {
     const Wide* weights = kTwice ? nullptr : static_cast<const Wide*>(round.args.weights);
     const u32 rank = round.team.rank();
 
+    // With two roundings and no quantisation, this rank's own sum is not staged but made here.
     Staged<F, Small> own_sum;
     constexpr bool kKeepsOwnSum = kTwice && !Staged<F, Small>::kQuantised;
     if constexpr (kKeepsOwnSum) {
       own_sum = sum_here<F>(round, rank, token, uniform(round.num_orders(rank, token)), share);
     }
+
+    // Add the terms, for 64 slots at a time. Of the slots that share a rank's sum, or a row that
+    // has no weights, only the first makes a term.
     constexpr u32 kInFlight = sizeof(own_sum) <= 16 ? 4 : kIsDouble<F> && kTwice ? 1 : 2;
     Wide sums[kPerLane] = {};
     for (u32 first_k = 0; first_k < routing.top_k; first_k += kLanes) {

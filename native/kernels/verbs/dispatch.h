@@ -1,5 +1,6 @@
 // dispatch: each token is pushed once to every rank that wants it, into a place of its own in that
-// rank's staging area. The receiver reads it once, and spreads it over the rows that it ordered.
+// rank's staging area. The receiver reads it once, and copies it to each row that the token's
+// orders name.
 #pragma once
 
 #include "product.h"
@@ -63,7 +64,7 @@ MOEWAY_DEVICE void receive_bytes(const Round& round, const Tile& tile, const Pay
   tile.for_each_ordered(payload, Piece::kBytes, spread);
 }
 
-// Writes a share of the row of an order, times its weight.
+// Multiplies a share of a token by the weight of an order, and writes it to that order's row.
 template <class Staged>
 MOEWAY_DEVICE void store_scaled(const Round& round, const Payload& payload, Order order,
                                 const Staged& staged, const Share& share) {
@@ -75,7 +76,7 @@ MOEWAY_DEVICE void store_scaled(const Round& round, const Payload& payload, Orde
   result.store(round.row_of(payload, payload.output, order.row), share);
 }
 
-// Restores and scales the rows on their way out of the staging area.
+// Dequantises the rows and applies their weights, on their way out of the staging area.
 template <class Staged>
 MOEWAY_DEVICE void receive_numbers(const Round& round, const Tile& tile, const Payload& payload) {
   using F = typename Staged::Format;
@@ -89,8 +90,8 @@ MOEWAY_DEVICE void receive_numbers(const Round& round, const Tile& tile, const P
   });
 }
 
-// Calls `fill(row)` on a wave for each padding row in a tile's part of the buffer. Padding is
-// written with the first tokens of a call.
+// Calls `fill(row)` on a wave for each padding row of this tile. For that, the output's rows are
+// shared evenly between the tiles. Only the rounds that have a call's first tokens write padding.
 template <class Fill>
 MOEWAY_DEVICE void for_each_padding(const Round& round, const Tile& tile, Fill fill) {
   const Routing& routing = round.args.routing;
@@ -109,8 +110,9 @@ MOEWAY_DEVICE void pad(const Round& round, const Payload& payload, u32 row) {
   }
 }
 
-// Any number of arrays. If it `kConverts`, those of numbers travel as `Staged<F, Small>`, and the
-// rest are only copied. Each way has a kernel of its own, to spare registers.
+// The dispatch of any number of arrays. With `kConverts`, floating-point arrays travel as
+// `Staged<F, Small>` and may be weighted. All other arrays are only copied. Each format has a
+// kernel of its own, to spare registers.
 template <template <class, class> class Staged, class Small, bool kConverts = true>
 struct Dispatch {
   static constexpr bool kSendsOnOrder = false;
@@ -149,7 +151,8 @@ struct Dispatch {
   }
 };
 
-// One weighted array, whose tokens are also multiplied with the rows of another.
+// The dispatch of one weighted array that also takes the dot product of each token with its rows in
+// `others`. In the backward pass of combine, those products are the gradient of the weights.
 template <template <class, class> class Staged, class Small>
 struct WithProducts : Dispatch<Staged, Small> {
   template <class F>

@@ -8,11 +8,12 @@
 
 namespace moeway {
 
-// The result is valid in lane 0. `x` lies as `Staged` has it, and `seen(values, share)` gets each
-// of its shares on the way.
+// A wave calls it, and the result is valid in lane 0. `x` is in the format of `Staged`.
+// `visit(values, share)` is called with each share of `x` as it is read.
 template <class F, class Staged = Plain<F>, class Seen>
 MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width, Seen visit) {
   constexpr u32 kInFlight = sizeof(typename F::Wide) == 4 ? 2 : 1;
+  // Each lane adds up the products of its own columns.
   typename F::Wide partial[kPerLane] = {};
   for (u32 step = 0; step < Share::num_steps(width); step += kInFlight) {
     Staged x_shares[kInFlight];
@@ -34,7 +35,9 @@ MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width
     }
   }
 
-  // Lanes past the end of a short row hold zeros, which change no sum but that of a negative zero.
+  // Fold the partial sums across the lanes, and then within each lane. A shuffle is skipped where
+  // it would only fetch the zeros past the end of a short row. A zero is still added, since that
+  // changes the sign of a negative zero.
   const u32 num_sums = afresh(min<u64>(width, kStep));
   for (u32 distance = kLanes / 2; distance > 0; distance /= 2) {
     const bool is_empty = distance * kPerLane >= num_sums;
@@ -47,7 +50,7 @@ MOEWAY_DEVICE typename F::Wide dot_product(const u8* x, const u8* row, u64 width
          ((partial[1] + partial[5]) + (partial[3] + partial[7]));
 }
 
-// Lane 0 writes a product as entry `entry_idx` of an array of its own type.
+// Lane 0 writes a product as entry `entry_idx` of an array of `Wide`.
 template <class Wide>
 MOEWAY_DEVICE void store_product(u8* array, u64 entry_idx, Wide product) {
   if (lane_idx() != 0) return;

@@ -1,6 +1,6 @@
-// How the experts' ranks answer the orders of a combine or of the weight gradient: each pushes its
-// rows to the staging area of their token's rank, which has a place for every slot. Padding rows
-// are not read.
+// The sending half that combine and the weight gradient share. An expert's rank *replies* to each
+// order by pushing the row to the staging area of the token's rank, which has a place for every
+// slot. Padding rows are not read.
 #pragma once
 
 #include "tiles.h"
@@ -13,12 +13,14 @@ struct Replies {
 
   MOEWAY_DEVICE static const Payload& payload(const Round& round) { return round.args.payloads[0]; }
 
-  // This rank's row for an order. The drop-in's operand may have fewer rows than the capacity.
+  // This rank's row for an order. In moeway.mori the input may have fewer rows than the capacity,
+  // so the index is clamped, and `check_routing` reports the fault.
   MOEWAY_DEVICE static const u8* ordered_row(const Round& round, u32 row) {
     return round.row_of(payload(round), payload(round).input,
                         min(row, payload(round).num_rows - 1));
   }
 
+  // The place in the staging area of `rank` for slot `k` of one of that rank's tokens.
   MOEWAY_DEVICE static u8* place(const Round& round, u32 rank, u32 token, u32 k) {
     return round.staged(payload(round), rank,
                         round.token_idx(0, token) * round.args.routing.top_k + k);

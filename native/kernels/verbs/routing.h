@@ -34,15 +34,17 @@ MOEWAY_DEVICE bool is_token(const Team& team, const Routing& routing, u32 source
   return rank < team.num_ranks() && (rank != team.rank() || token < routing.num_tokens);
 }
 
-// The rank of a slot that another rank has made. Its row is then the complement of that rank.
+// When a routing has come to the wrong rank, Python's `verify` writes this as the rank of its
+// slots. Their row is then the bitwise complement of the rank that made the routing.
 constexpr i32 kForeignRank = -3;
 
-// The reports of a bad index, and of such a slot, which adds the rank that made it. Any other is
-// the number of rows that a row in use needs.
+// The codes that `check_routing` reports. `kForged` is an index that `route` cannot have written.
+// `kForeign` is another rank's routing, and has that rank in its low half. A code below both says
+// that the input has too few rows, and is the number that it needs.
 constexpr u64 kForged = 1ull << 32, kForeign = 2ull << 32;
 
 // Reports any index that `route` cannot have written, and any row in use past the `num_rows` that
-// the caller has. The copies pass over both.
+// the caller has. The copies stay within their arrays in both cases.
 MOEWAY_DEVICE void check_routing(Crew crew, const Team& team, const Routing& routing,
                                  u32 num_rows) {
   for_each_thread(crew, u64(routing.num_tokens) * routing.top_k, [&](u64 i) {
@@ -57,7 +59,8 @@ MOEWAY_DEVICE void check_routing(Crew crew, const Team& team, const Routing& rou
   });
 }
 
-// What `check_routing` found, for the block that ends it to post.
+// The fault that `check_routing` has reported, if any. The block that ends the last task of the
+// check calls it.
 MOEWAY_DEVICE Fault routing_fault(const Team& team) {
   const u64 found = team.reported();
   const FaultKind kind = found >= kForeign  ? FaultKind::ForeignRouting

@@ -1,7 +1,9 @@
 // How a verb that moves rows runs as one kernel.
 //
-// 1. Each rank checks its routing, and pushes its *orders*: for each token, the rows that it has on
-//    each rank. Its note follows them.
+// An *order* tells a rank that a token has a row there, and with which weight. A *tile* is a range
+// of tokens and a strip of their rows' bytes, which one block sends or receives.
+//
+// 1. Each rank checks its routing, pushes its orders, and then posts its note; see common/team.h.
 // 2. It pushes rows, a tile at a time, and signals each tile.
 // 3. It takes in each tile that all ranks have signalled, between the tiles that it sends.
 //
@@ -15,7 +17,9 @@
 
 namespace moeway {
 
-// Which of a token's kept slots make an order.
+// Which of a token's kept slots make an order. Several slots can share a row, as when they name the
+// same expert. `EachRow` makes one order for all of them, and so does `EachRowWithItsWeights`,
+// which also adds up their weights.
 enum class Ordering { EachSlot, EachRow, EachRowWithItsWeights };
 
 // One rank's view of a round.
@@ -28,7 +32,8 @@ struct Round {
     return args.routing.slots + u64(token) * args.routing.top_k;
   }
 
-  // The bytes of a row in the round's window, and where that starts in a row of an array.
+  // The round's *window* is the part of each row that it moves. These give the window's size, and
+  // its start in a row of an array.
   MOEWAY_DEVICE u64 window_bytes(const Payload& payload) const {
     return saturating_sub(min(args.bytes.end, payload.row_bytes), args.bytes.begin);
   }
@@ -45,7 +50,8 @@ struct Round {
     return team.staging(on_rank) + payload.staged_offset + row_idx * payload.staged_row_bytes;
   }
 
-  // What a token of `rank` asks of `on_rank`, in the order of k.
+  // The orders that a token of `rank` has for `on_rank`, by rising k. The forms without `_at` read
+  // those that have come to this rank.
   MOEWAY_DEVICE u32* num_orders_at(u32 on_rank, u32 rank, u32 token) const {
     return reinterpret_cast<u32*>(team.staging(on_rank) + args.counts_offset) +
            token_idx(rank, token);
@@ -61,7 +67,8 @@ struct Round {
     return orders_at(team.rank(), rank, token);
   }
 
-  // A row that stays on its rank unchanged is read where it lies.
+  // Whether rows to or from `other_rank` go through a staging area. A row that stays on its rank
+  // and is not quantised is read where it lies.
   MOEWAY_DEVICE bool is_staged(const Payload& payload, u32 other_rank) const {
     return other_rank != team.rank() || payload.wire != Wire::None;
   }
@@ -88,7 +95,7 @@ MOEWAY_DEVICE u64 ordered_weight(const Round& round, Ordering ordering, u32 toke
   return bit_cast<Unsigned<sizeof(Wide)>>(weight);
 }
 
-// A thread for each token and rank.
+// Pushes the orders of this rank's tokens, with a thread for each token and rank.
 MOEWAY_DEVICE void send_orders(Crew crew, const Round& round, Ordering ordering) {
   const Routing& routing = round.args.routing;
   const Team& team = round.team;
@@ -126,7 +133,8 @@ class Tile {
                   [&](u32 i, u32 unit) { body(first_token() + i, units.begin + unit); });
   }
 
-  // The same for the tokens of all ranks that have orders here: `body(rank, token, count, unit)`.
+  // The same for the tokens of all ranks that have orders here. It calls `body(rank, token,
+  // num_orders, unit)`.
   template <class Body>
   MOEWAY_DEVICE void for_each_ordered(const Payload& payload, u64 unit_bytes, Body body) const {
     const Window units = strip(payload, unit_bytes);
@@ -161,15 +169,18 @@ class Tile {
   u32 idx_;
 };
 
-// The first step, whose note is for `meeting`. Returns false if a fault has ended the round.
+// Step 1, which posts its note for `meeting`. Returns false if a fault has ended the round.
 MOEWAY_DEVICE bool prepare(const Round& round, Ordering ordering, Meeting meeting) {
   const Team& team = round.team;
   const Routing& routing = round.args.routing;
+  // Between fewer than all PEs, no rank may write to a peer until the peer has entered the call.
   if (meeting == kSecond) {
     if (block_idx() == 0) team.post(kFirst, {});
     if (!team.await(kFirst)) return false;
   }
   if (team.absent()) return false;
+
+  // Check the routing and push the orders. The block that ends the last task posts the note.
   const u32 num_items =
       max(routing.capacity, routing.max_tokens * max(routing.top_k, team.num_ranks()));
   const u32 num_tasks = uniform(min(num_items / block_threads() + 1, grid_blocks()));
@@ -195,7 +206,12 @@ MOEWAY_DEVICE void run_tiles(const RowsArgs& arguments) {
   const Round round = {args, team};
   const Meeting meeting = team.is_whole_world() ? kFirst : kSecond;
 
+  // 1. Push the orders.
   bool goes_on = prepare(round, Verb::ordering(round), meeting);
+
+  // 2 and 3. Each pass does the first of these that applies: hold the meeting, receive this block's
+  // next tile, or claim a tile and send it. A block waits for a signal only when no tile is left to
+  // send.
   bool has_met = false, is_sending = true;
   for (u32 next_tile = block_idx(); goes_on;) {
     const bool must_meet = Verb::kSendsOnOrder || meeting == kSecond || !is_sending;
@@ -215,6 +231,7 @@ MOEWAY_DEVICE void run_tiles(const RowsArgs& arguments) {
     }
   }
 
+  // The last block marks the results if the round has failed, and tells the host.
   if (!team.is_last_block()) return;
   if (team.has_failed()) Verb::fail(round);
   team.conclude();

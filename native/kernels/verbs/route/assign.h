@@ -1,5 +1,5 @@
 // Gives each of this rank's slots its row, and each of its rows its token. A sender and a receiver
-// work out the same from the sender's tables, so neither has to tell the other.
+// work out the same rows from the sender's tables, so neither has to tell the other.
 #pragma once
 
 #include "tables.h"
@@ -8,11 +8,12 @@ namespace moeway::route {
 
 constexpr Slot kNowhere = {-1, -1};
 
+// A share is *contested* if only some of its entries get a row, and priorities decide which.
 MOEWAY_DEVICE bool is_contested(const Router& router, const Share& share) {
   return router.args.priority && share.num_kept > 0 && share.num_kept < share.end - share.begin;
 }
 
-// A thread for each slot. It leaves the shares that are contested.
+// Writes `slots`, with a thread for each slot. It leaves contested shares to `assign_by_priority`.
 MOEWAY_DEVICE void assign_in_order(const Router& router) {
   const Tables own = router.own();
   for_each_thread(router.num_slots(), [&](u32 slot) {
@@ -41,7 +42,8 @@ MOEWAY_DEVICE u32 queue_of_local(const Router& router, u32 local) {
   return router.own().buckets()[router.team.rank() * router.args.buckets_per_rank + local].queue;
 }
 
-// The receiver's side of the same, with a thread for each word of each arrival.
+// The receiver's side of `assign_in_order`, which writes `source`. It has a thread for each word of
+// marks of each share that arrives.
 MOEWAY_DEVICE void find_sources(const Router& router) {
   const RouteArgs& args = router.args;
   for_each_thread(u64(router.num_words()) * router.num_buckets(), [&](u64 i) {
@@ -91,8 +93,8 @@ MOEWAY_DEVICE const Candidate* list_candidates(const Router& router, u32 sender,
   return list;
 }
 
-// A wave for each contested share that this rank sends or receives. It finds the lowest priority
-// that gets a row, bit by bit.
+// Gives the rows of a contested share to the entries with the highest priorities, and among equal
+// ones to the earliest. It has a wave for each such share that this rank sends or receives.
 MOEWAY_DEVICE void assign_by_priority(const Router& router) {
   for_each_wave(router.num_buckets(), 2, [&](u32 share_idx, u32 receives) {
     const Share share = (receives ? router.own().arrivals() : router.own().shares())[share_idx];
@@ -102,7 +104,11 @@ MOEWAY_DEVICE void assign_by_priority(const Router& router) {
     const u32 sender = receives ? other : router.team.rank();
     const u32 queue = receives ? queue_of_local(router, share_idx % router.args.buckets_per_rank)
                                : router.own().buckets()[share_idx].queue;
+
+    // 1. List the entries.
     const Candidate* list = list_candidates(router, sender, queue, share);
+
+    // 2. Find the lowest priority that gets a row, one bit at a time.
     u32 lowest = 0, num_above = 0;
     for (u32 bit = 1u << 31; bit != 0; bit /= 2) {
       u32 num_reaching = 0;
@@ -110,7 +116,7 @@ MOEWAY_DEVICE void assign_by_priority(const Router& router) {
         num_reaching += list[i].priority >= (lowest | bit);
       }
       num_reaching = wave_sum(num_reaching);
-      // The last bit that fails counts all that are above the result.
+      // At the last bit that stays clear, this counts the entries that are above `lowest`.
       if (num_reaching >= share.num_kept) {
         lowest |= bit;
       } else {
@@ -118,6 +124,7 @@ MOEWAY_DEVICE void assign_by_priority(const Router& router) {
       }
     }
 
+    // 3. Hand out the rows in the order of the entries, 64 at a time.
     for (u32 first = 0, row = share.first_row, num_ties_left = share.num_kept - num_above;
          first < num_entries; first += kLanes) {
       const bool exists = first + lane_idx() < num_entries;

@@ -6,7 +6,8 @@
 
 namespace moeway::route {
 
-// Adds up everybody's counts, and puts each queue whole in its owner's bucket.
+// Adds up the counts of all ranks. Without a placement, it also puts each queue whole in a bucket
+// of the rank that owns it. All other buckets start empty.
 MOEWAY_DEVICE void measure_queues(const Router& router) {
   const RouteArgs& args = router.args;
   const Tables own = router.own();
@@ -62,8 +63,8 @@ MOEWAY_DEVICE void share_between_replicas(const Router& router) {
   });
 }
 
-// An amount and an index in one word. The largest has the largest amount, and then the lowest
-// index.
+// An amount and an index in one word, so that a maximum finds the largest amount, and among equal
+// amounts the lowest index.
 struct Bid {
   u64 word = 0;
 
@@ -73,7 +74,8 @@ struct Bid {
   MOEWAY_DEVICE u32 idx() const { return ~word; }
 };
 
-// Moves up to `num_wanted` blocks from the lender's fullest buckets to the borrower's spares.
+// Moves up to `num_wanted` blocks of rows from the lender's fullest buckets to the borrower's spare
+// buckets. Returns how many it has moved.
 MOEWAY_DEVICE u32 lend_blocks(const Router& router, u32 lender, u32 borrower, u32 num_wanted) {
   const RouteArgs& args = router.args;
   Bucket* const buckets = router.own().buckets();
@@ -102,9 +104,11 @@ MOEWAY_DEVICE u32 lend_blocks(const Router& router, u32 lender, u32 borrower, u3
   return num_given;
 }
 
-// One wave levels the ranks. Each lane keeps the excess of every 64th.
+// One wave moves load from the ranks that are over `lending_limit` to those that are under it.
+// `lend` in rust/core/plan/buckets.rs explains the method. Each lane looks after every 64th rank.
 MOEWAY_DEVICE void lend(const Router& router) {
   const RouteArgs& args = router.args;
+  // A rank's excess is its load less the limit. It is negative if the rank has room.
   MOEWAY_SHARED i32 excess[kMaxPes];
   for (u32 rank = lane_idx(); rank < router.team.num_ranks(); rank += kLanes) {
     u32 load = 0;
@@ -113,6 +117,8 @@ MOEWAY_DEVICE void lend(const Router& router) {
     }
     excess[rank] = load - args.lending_limit;
   }
+
+  // The rank with the most room borrows from the one with the most excess, and never borrows again.
   for (;;) {
     Bid over, under;
     u64 sum = 0;
@@ -123,7 +129,7 @@ MOEWAY_DEVICE void lend(const Router& router) {
     }
     const Bid lender = over.highest_in_wave(), borrower = under.highest_in_wave();
     if (lender.amount() == 0 || borrower.amount() == 0) return;
-    // All the excess, less the room of the other ranks.
+    // The excess of all ranks, less the room of those other than the borrower.
     const i64 needed = wave_sum(sum) + borrower.amount();
     const u32 num_wanted = min<i64>(borrower.amount(), max<i64>(lender.amount(), needed));
     const u32 num_given = lend_blocks(router, lender.idx(), borrower.idx(), num_wanted);

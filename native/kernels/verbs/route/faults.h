@@ -1,10 +1,12 @@
-// What can be wrong with a route's operands. Any thread reports it, and the last block explains.
+// What can be wrong with a route's operands. Any thread may report a cause as a code, and the last
+// block turns the largest code into a fault.
 #pragma once
 
 #include "tables.h"
 
 namespace moeway::route {
 
+// Priorities come as int32, and this one stands for NaN.
 constexpr i32 kNanPriority = -__INT_MAX__ - 1;
 
 // In rising order of precedence.
@@ -12,7 +14,7 @@ enum class Cause : u32 { UnlikePlacement = 1, BadPriority, BadId, BadPlacement }
 
 constexpr u32 kIndexBits = 56;
 
-// The first index of the gravest cause makes the largest code.
+// The code is largest for the gravest cause, and within a cause for the lowest index.
 MOEWAY_DEVICE void report(const Router& router, Cause cause, u64 entry_idx) {
   router.team.report(((u64(cause) + 1) << kIndexBits) - 1 - entry_idx);
 }
@@ -43,8 +45,8 @@ MOEWAY_DEVICE Fault reported_fault(const Router& router) {
   return fault;
 }
 
-// The same once the buffers are laid out, when an overflow shows too. Unless faults are only
-// flagged, every rank of a group finds the same one.
+// The same once the buffers are laid out, when an overflow can be seen too. Every rank of a group
+// finds the same fault, except with `on_error="flag"`.
 MOEWAY_DEVICE Fault final_fault(const Router& router) {
   const RouteArgs& args = router.args;
   if (router.team.reported()) return reported_fault(router);

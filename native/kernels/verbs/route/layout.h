@@ -6,13 +6,13 @@
 
 namespace moeway::route {
 
-// Cuts sizes to a level. The first `extra` of those that are cut keep one more.
+// Cuts every size that is over `level` down to it. The first `extra` of those keep one more.
 struct Cut {
   u32 level = kNone;
   u32 extra = 0;
 
-  // The highest that fits `budget`, which the sizes exceed. `sum_under(level)` adds them up, each
-  // held to that level.
+  // The highest cut after which the sizes fit `budget`, which they must exceed. `sum_under(level)`
+  // gives the sum of the sizes when each is limited to that level.
   template <class SumUnder>
   MOEWAY_DEVICE static Cut to_fit(u32 budget, SumUnder sum_under) {
     Cut cut = {0, budget};
@@ -28,12 +28,13 @@ struct Cut {
   }
 };
 
+// Whether an overflow is cut evenly, from the largest down. Otherwise the last rows are dropped.
 MOEWAY_DEVICE bool trims(const RouteArgs& args) {
   return args.on_overflow == Overflow::Trim ||
          (args.on_overflow == Overflow::Error && args.flags_faults);
 }
 
-// Those of a rank's `num_entries` entries, which start at `position` of the queue, that lie before
+// A rank has `num_entries` that start at `position` of a queue. Returns how many lie before
 // `bound`.
 MOEWAY_DEVICE u32 num_before(u32 bound, u32 position, u32 num_entries) {
   return min<u32>(saturating_sub(bound, position), num_entries);
@@ -50,10 +51,11 @@ MOEWAY_DEVICE void for_each_sender(const Router& router, const Bucket& bucket, V
   }
 }
 
-// The share of `rank` in a bucket that has `num_rows` from `first_row` on.
+// What `rank` sends to a bucket that has been given `num_rows` rows, starting at `first_row`.
 MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 rank, u32 first_row,
                              u32 num_rows) {
   if (bucket.queue == kNone) return {};
+  // Unless the bucket is trimmed, its rows go to the first entries of its stretch.
   const u32 position = router.position(rank, bucket.queue);
   const u32 num_entries = router.position(rank + 1, bucket.queue) - position;
   const u32 offset = min<u32>(saturating_sub(position, bucket.begin), num_rows);
@@ -63,6 +65,7 @@ MOEWAY_DEVICE Share share_of(const Router& router, const Bucket& bucket, u32 ran
   if (!trims(router.args) || num_rows == bucket.end - bucket.begin || share.begin == share.end)
     return share;
 
+  // A trimmed bucket cuts the shares of all its senders to one level.
   const Cut cut = Cut::to_fit(num_rows, [&](u32 level) {
     u32 sum = 0;
     for_each_sender(router, bucket, [&](u32, u32 entries) { sum += min(entries, level); });
@@ -85,6 +88,8 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
   const Tables own = router.own();
   const u32 first_bucket = rank * args.buckets_per_rank;
   const u32 budget = args.routing.capacity / args.alignment;
+
+  // 1. Find the demand, and the cut that makes it fit. Both are in blocks of `alignment` rows.
   const auto sum_under = [&](u32 level) {
     u32 sum = 0;
     for (u32 local = lane_idx(); local < args.buckets_per_rank; local += kLanes) {
@@ -95,6 +100,7 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
   const u64 demand = sum_under(kNone);
   const Cut cut = trims(args) && demand > budget ? Cut::to_fit(budget, sum_under) : Cut{};
 
+  // 2. Put the buckets one after another, and find what this rank sends to each.
   for (u32 first = 0, num_used = 0, num_cut = 0; first < args.buckets_per_rank; first += kLanes) {
     const u32 local = first + lane_idx(), bucket_idx = first_bucket + local;
     const bool exists = local < args.buckets_per_rank;
@@ -117,6 +123,8 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
     own.ends()[local] = start + num_rows;
     args.group_sizes[local] = size;
   }
+
+  // 3. Write the totals, in rows.
   if (lane_idx() != 0) return;
   own.demands()[rank] = min<u64>(demand * args.alignment, __INT_MAX__);
   if (rank != router.team.rank()) return;
@@ -124,7 +132,7 @@ MOEWAY_DEVICE void lay_out(const Router& router, u32 rank) {
   *args.num_rows = min<u64>(demand, budget) * args.alignment;
 }
 
-// One block does both.
+// One block lays out the buffers of all ranks, and then finds what each rank sends to this one.
 MOEWAY_DEVICE void lay_out_all(const Router& router) {
   const Tables own = router.own();
   const u32 num_local = router.args.buckets_per_rank;

@@ -1,8 +1,9 @@
 // route: agrees on the row of every (token, k). It makes the plan of rust/core/plan.
 //
-// The ranks publish how their tokens fall into the queues, and meet. From that each works out the
-// plan, its slots and its sources by itself. A small call does all in one block. A large one
-// launches a grid for each step, and skips the first unless it has a placement.
+// The ranks publish how their tokens fall into the queues, and meet. From those counts each rank
+// works out the same plan by itself, and then its own `slots` and `source`. A small call runs all
+// three steps in one block. A large one launches a grid for each step. Both skip the first step
+// unless there is a placement.
 
 #include "assign.h"
 #include "buckets.h"
@@ -13,14 +14,15 @@ namespace moeway::route {
 
 enum Step : u32 { kReadPlacement, kPlan, kAssign };
 
-// A fault that is only flagged travels as a remark, so that the call goes on.
+// Posts this rank's note. With `on_error="flag"`, a fault goes in the note's remark only, so that
+// the call goes on.
 MOEWAY_DEVICE void post(const Router& router, Meeting meeting, Fault fault, u32 demand) {
   const Remark remark = {fault.kind != FaultKind::None, demand};
   router.team.post(meeting, router.args.flags_faults ? Fault{} : fault, remark);
 }
 
-// What the last block does once all tokens are marked. A fault that comes before the buffers are
-// laid out leaves the demand unknown.
+// The last block makes the plan once all tokens are marked. If a fault comes before the buffers are
+// laid out, it sets the demand to -1, which tells the next step that there is no plan.
 MOEWAY_DEVICE void plan(const Router& router) {
   if (!router.team.absent()) {
     count_marks(router);
@@ -47,6 +49,8 @@ MOEWAY_DEVICE u32 local_bucket_of(const Router& router, u32 row) {
   return low;
 }
 
+// Writes the local bucket of each row to `expert`, and marks the padding rows there and in
+// `source`.
 MOEWAY_DEVICE void label_rows(const Router& router) {
   const RouteArgs& args = router.args;
   const u32 num_rows = *args.num_rows;
@@ -58,7 +62,8 @@ MOEWAY_DEVICE void label_rows(const Router& router) {
   });
 }
 
-// After a fault, the routing keeps nothing. The demand stays, so an overflow shows what it takes.
+// After a fault, the routing keeps no slot. The demand stays, so that after an overflow it shows
+// which capacity would do.
 MOEWAY_DEVICE void keep_nothing(const Router& router) {
   const RouteArgs& args = router.args;
   const auto fill = [](i32* array, u64 num_entries, i32 value) {
@@ -74,8 +79,9 @@ MOEWAY_DEVICE void keep_nothing(const Router& router) {
   fill(args.status, 2, 0);
 }
 
-// What the last block does. A group that is the whole world knows all that there is to know. Any
-// other meets again, to hear of the other groups, and so that its tables can be used again.
+// The last block ends the call. An expert group that is the whole world already knows of every
+// fault. Any other meets a second time, to hear of the other groups' faults, and so that no rank
+// reuses its tables while a peer still reads them.
 MOEWAY_DEVICE void finish(const Router& router, bool is_planned) {
   const RouteArgs& args = router.args;
   const Team& team = router.team;
@@ -113,11 +119,16 @@ MOEWAY_KERNEL(moeway_route, RouteArgs) {
     return true;
   };
 
+  // 1. Check the placement, and copy it to where the peers can read it.
   if (runs(kReadPlacement) && !team.absent()) read_placement(router);
+
+  // 2. Sort this rank's tokens into the queues, meet, and lay out every rank's buffer.
   if (runs(kPlan)) {
     if (!team.absent()) mark_tokens(router);
     if (team.is_last_block()) plan(router);
   }
+
+  // 3. Give each slot its row, and each row its token.
   if (runs(kAssign)) {
     const bool is_planned = i32(uniform(*shared_args.demand)) >= 0;
     if (is_planned) {

@@ -1,4 +1,8 @@
-// What every step of a route works with. rust/core/plan explains queues, buckets and entries.
+// What every step of a route works with. rust/core/plan defines the plan.
+//
+// A *queue* is the tokens that ask for one expert, or in the rank layout for one rank, in the order
+// of their ranks and then their own. Each token in it is an *entry*. A *bucket* is what the API
+// calls a group: a run of rows in one rank's buffer, which holds a stretch of one queue.
 #pragma once
 
 #include "../../common/team.h"
@@ -11,20 +15,20 @@ constexpr u32 kNone = ~0u;
 // What one slot asks for. Only a route with priorities keeps these.
 struct Wish {
   u32 queue;
-  u32 priority;  // In the order of unsigned numbers.
+  u32 priority;  // Its sign bit is flipped, so that it sorts as an unsigned number.
 };
 
 struct Bucket {
   u32 queue;
   u32 begin, end;  // Its stretch of the queue.
-  u32 next;        // Another bucket of the same queue.
+  u32 next;        // Another bucket of the same queue, or `kNone` at the end of that list.
 };
 
-// What one rank sends to one bucket. It counts among that rank's entries in the queue.
+// What one rank sends to one bucket.
 struct Share {
-  u32 begin, end;
-  u32 num_kept;
-  u32 first_row;
+  u32 begin, end;  // A range of that rank's own entries in the queue.
+  u32 num_kept;    // How many of those get a row.
+  u32 first_row;   // Where those rows start in the receiver's buffer.
 };
 
 // An entry that competes for a row.
@@ -39,32 +43,34 @@ class Tables {
  public:
   MOEWAY_DEVICE Tables(const RouteArgs& args, u8* staging) : args_(args), staging_(staging) {}
 
-  // Peers read the first five after the meeting.
-  // [queues] this rank's entries in each.
+  // Peers read the first five tables after the meeting. The rest are this rank's alone.
+
+  // [queues] the number of this rank's entries in each queue.
   MOEWAY_DEVICE u32* counts() const { return at<u32>(0); }
-  // [ranks, buckets] a copy of the operand.
+  // [ranks, buckets] a copy of this rank's placement.
   MOEWAY_DEVICE i32* placement() const { return at<i32>(1); }
-  // [slots]
+  // [slots] what each slot asks for.
   MOEWAY_DEVICE Wish* wishes() const { return at<Wish>(2); }
-  // [words, queues] the bits of 64 tokens, and the number of bits in the queue's earlier words.
+  // [words, queues] a bit for each of 64 tokens, which is set if the token is in the queue.
   MOEWAY_DEVICE u64* marks() const { return at<u64>(3); }
+  // [words, queues] the number of bits that are set in the queue's earlier words.
   MOEWAY_DEVICE u32* earlier() const { return at<u32>(4); }
 
-  // [ranks + 1, queues] the entries of the lower ranks.
+  // [ranks + 1, queues] the number of entries that come from the ranks below each rank.
   MOEWAY_DEVICE u32* positions() const { return at<u32>(5); }
-  // [queues] the first bucket that the placement gives each.
+  // [queues] the first bucket that the placement gives each queue, or `kNone`.
   MOEWAY_DEVICE u32* heads() const { return at<u32>(6); }
-  // [ranks, buckets], and this rank's share of each.
+  // [ranks, buckets] every rank's buckets, and what this rank sends to each.
   MOEWAY_DEVICE Bucket* buckets() const { return at<Bucket>(7); }
   MOEWAY_DEVICE Share* shares() const { return at<Share>(8); }
-  // [ranks, buckets] each rank's share of this rank's buckets.
+  // [ranks, buckets] what each rank sends to each of this rank's buckets.
   MOEWAY_DEVICE Share* arrivals() const { return at<Share>(9); }
-  // [buckets] the first row of each of this rank's, and where its padding starts.
+  // [buckets] the first row of each of this rank's buckets, and the row where its padding starts.
   MOEWAY_DEVICE u32* starts() const { return at<u32>(10); }
   MOEWAY_DEVICE u32* ends() const { return at<u32>(11); }
-  // [ranks] the rows that each would need.
+  // [ranks] the rows that each rank would need in order to drop nothing.
   MOEWAY_DEVICE u32* demands() const { return at<u32>(12); }
-  // [ranks + 1, slots] room that waves take from as they need it, and how much they have taken.
+  // [ranks + 1, slots] scratch space that waves take from as they need it, and how much is taken.
   MOEWAY_DEVICE Candidate* candidates() const { return at<Candidate>(13); }
   MOEWAY_DEVICE u32* num_candidates() const { return at<u32>(14); }
 
@@ -92,6 +98,7 @@ struct Router {
   MOEWAY_DEVICE u64 word_of(u32 token, u32 queue) const {
     return u64(token / 64) * args.num_queues + queue;
   }
+  // The blocks of `alignment` rows that a bucket needs. Loads and budgets are counted in these.
   MOEWAY_DEVICE u32 num_blocks(const Bucket& bucket) const {
     return (bucket.end - bucket.begin + args.alignment - 1) / args.alignment;
   }
@@ -114,7 +121,7 @@ struct Router {
     return static_cast<const u64*>(args.ids)[slot];
   }
 
-  // An id that is out of range, or placed nowhere, has none.
+  // The queue of a slot, or `kNone` if its id is out of range or its expert is placed on no rank.
   MOEWAY_DEVICE u32 queue_of(u32 slot) const {
     const u64 id = id_of(slot);
     if (id >= args.num_experts || (args.placement && own().heads()[id] == kNone)) return kNone;

@@ -5,6 +5,7 @@
 
 namespace moeway::route {
 
+// Checks and copies the placement, and finds the first bucket of each queue.
 MOEWAY_DEVICE void read_placement(const Router& router) {
   const RouteArgs& args = router.args;
   const Tables own = router.own();
@@ -22,6 +23,8 @@ MOEWAY_DEVICE void read_placement(const Router& router) {
   });
 }
 
+// Sets the bit of a slot's token in the slot's queue, or reports a bad id. A negative id is no
+// error: the slot just has no expert.
 MOEWAY_DEVICE void mark_slot(const Router& router, u32 slot) {
   const RouteArgs& args = router.args;
   const u32 queue = router.queue_of(slot), token = slot / args.routing.top_k;
@@ -36,7 +39,8 @@ MOEWAY_DEVICE void mark_slot(const Router& router, u32 slot) {
   }
 }
 
-// Each block takes whole words, so that it can clear them itself.
+// Marks all slots. Each block takes whole words of 64 tokens, so that it can clear them itself
+// first.
 MOEWAY_DEVICE void mark_tokens(const Router& router) {
   const u32 per_block = ceil_div(router.num_words(), grid_blocks());
   const u32 first = min<u64>(u64(block_idx()) * per_block, router.num_words());
@@ -51,7 +55,7 @@ MOEWAY_DEVICE void mark_tokens(const Router& router) {
                   [&](u32 i) { mark_slot(router, slots_before(first) + i); });
 }
 
-// One block counts the marks.
+// One block counts the marks, and so fills the tables `earlier` and `counts`.
 MOEWAY_DEVICE void count_marks(const Router& router) {
   // The memory is uncached, so several loads are in flight.
   constexpr u32 kInFlight = 8;
