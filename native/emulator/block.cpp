@@ -46,8 +46,10 @@ namespace {
 constexpr std::size_t kStackBytes = (128 << 10) + 320;
 constexpr std::size_t kAllStacks = kStackBytes * kMaxBlockThreads;
 
-u32 own_wave() { return 1u << thread_idx() / kLanes; }
+// The bit of the calling lane's wave, in a mask of the block's waves.
+u32 own_wave_bit() { return 1u << thread_idx() / kLanes; }
 
+// What a lane waits for: the other lanes of its wave, those of its block, or the end of a pause.
 enum class Waiting : u8 { Nothing, Wave, Barrier, Time, Ended };
 
 class Block {
@@ -70,9 +72,11 @@ class Block {
   int device() const { return launch_->device; }
   const void* module_global() const { return launch_->module_global; }
 
-  // Channels for ThreadSanitizer: what the waves have fenced, and what the port has heard.
+  // Channels for ThreadSanitizer: what the waves have fenced, and what the port has read from
+  // atomics. sanitizers.h explains both words.
   char released = 0, heard = 0;
-  // A bit for each wave with stores that it has not fenced, and for those that met a barrier so.
+  // A bit for each wave that has stores which it has not fenced, and for each that has entered a
+  // block barrier in that state.
   u32 unfenced = 0, unfenced_at_barrier = 0;
 
  private:
@@ -91,17 +95,17 @@ class Block {
   char* stack_of(u32 thread) const { return static_cast<char*>(stacks_) + thread * kStackBytes; }
   void start(u32 thread);
   void resume(u32 thread);
-  void advance(u32 wave);
+  void advance(u32 wave_idx);
   void schedule();
-  u32 count(u32 first, u32 size, Waiting reason) const {
-    return std::count_if(lanes_ + first, lanes_ + first + size,
+  u32 num_waiting(u32 first, u32 num_lanes, Waiting reason) const {
+    return std::count_if(lanes_ + first, lanes_ + first + num_lanes,
                          [&](const Lane& lane) { return lane.waiting == reason; });
   }
 
   void* stacks_;
   const Launch* launch_ = nullptr;
   hipError_t error_ = hipSuccess;
-  u32 blocks_run_ = 0, barriers_passed_ = 0;
+  u32 num_blocks_run_ = 0, num_barriers_passed_ = 0;
   char barrier_channels_[2] = {}, ended_channel_ = 0;
   void* scheduler_stack_pointer_ = nullptr;
   MOEWAY_IF_ASAN(const void* scheduler_stack_ = nullptr; std::size_t scheduler_stack_size_ = 0;)
@@ -119,7 +123,7 @@ hipError_t Block::run(const Launch& launch, unsigned block) {
   running = this;
   launch_ = &launch;
   error_ = hipSuccess;
-  ++blocks_run_;
+  ++num_blocks_run_;
   unfenced = unfenced_at_barrier = 0;
   simt::position = {0, block, launch.block_threads << launch.is_faulty, launch.grid_blocks};
 
@@ -135,8 +139,9 @@ hipError_t Block::run(const Launch& launch, unsigned block) {
   return error_;
 }
 
+// Lays out a lane's stack so that the first switch to it pops six registers and jumps to `enter`.
 void Block::start(u32 thread) {
-  // Lanes never return, so their last frames leave poison behind.
+  // Lanes never return, so their last frames leave AddressSanitizer's poison behind.
   MOEWAY_IF_ASAN(sanitizers::allow(stack_of(thread + 1) - 4096, 4096));
   void** top = reinterpret_cast<void**>(stack_of(thread + 1));
   top[-1] = nullptr;
@@ -179,16 +184,16 @@ void Block::fail(hipError_t error, const char* why) {
 }
 
 // Runs a wave until each of its lanes waits for something outside the wave.
-void Block::advance(u32 index) {
-  Wave& wave = waves_[index];
-  const u32 first = index * kLanes;
+void Block::advance(u32 wave_idx) {
+  Wave& wave = waves_[wave_idx];
+  const u32 first = wave_idx * kLanes;
   sanitizers::become(wave.actor);
   while (error_ == hipSuccess) {
     for (u32 thread = first; thread < first + kLanes && error_ == hipSuccess; ++thread) {
       const Waiting waiting = lanes_[thread].waiting;
       if (waiting == Waiting::Nothing || waiting == Waiting::Time) resume(thread);
     }
-    if (count(first, kLanes, Waiting::Wave) != kLanes) break;
+    if (num_waiting(first, kLanes, Waiting::Wave) != kLanes) break;
     wave.pooled = wave.gathering;
     for (u32 thread = first; thread < first + kLanes; ++thread) {
       lanes_[thread].waiting = Waiting::Nothing;
@@ -197,18 +202,20 @@ void Block::advance(u32 index) {
   sanitizers::become(scheduler_);
 }
 
+// Runs the waves in turn until all lanes have ended, and opens a barrier once all have reached it.
 void Block::schedule() {
   using std::chrono::microseconds;
-  const u32 size = launch_->block_threads, num_waves = size / kLanes;
-  for (u32 naps = 0;;) {
-    for (u32 i = 0; i < num_waves; ++i) advance(blocks_run_ % 2 ? i : num_waves - 1 - i);
-    if (error_ != hipSuccess || count(0, size, Waiting::Ended) == size) return;
-    if (count(0, size, Waiting::Time) != 0) {
-      std::this_thread::sleep_for(microseconds(std::min(10 * ++naps, 2000u)));
-    } else if (count(0, size, Waiting::Barrier) == size) {
-      for (u32 thread = 0; thread < size; ++thread) lanes_[thread].waiting = Waiting::Nothing;
-      ++barriers_passed_;
-      naps = 0;
+  const u32 num_threads = launch_->block_threads, num_waves = num_threads / kLanes;
+  for (u32 num_naps = 0;;) {
+    for (u32 i = 0; i < num_waves; ++i) advance(num_blocks_run_ % 2 ? i : num_waves - 1 - i);
+    if (error_ != hipSuccess || num_waiting(0, num_threads, Waiting::Ended) == num_threads) return;
+    if (num_waiting(0, num_threads, Waiting::Time) != 0) {
+      std::this_thread::sleep_for(microseconds(std::min(10 * ++num_naps, 2000u)));
+    } else if (num_waiting(0, num_threads, Waiting::Barrier) == num_threads) {
+      for (u32 thread = 0; thread < num_threads; ++thread)
+        lanes_[thread].waiting = Waiting::Nothing;
+      ++num_barriers_passed_;
+      num_naps = 0;
     } else {
       return fail(hipErrorLaunchFailure, "only some lanes reached a barrier or a wave operation");
     }
@@ -225,13 +232,14 @@ const simt::Pooled& Block::pool(u32 value) {
 }
 
 void Block::barrier() {
-  const char* channel = &barrier_channels_[barriers_passed_ % 2];
+  const char* channel = &barrier_channels_[num_barriers_passed_ % 2];
   sanitizers::release(channel);
-  unfenced_at_barrier |= unfenced & own_wave();
+  unfenced_at_barrier |= unfenced & own_wave_bit();
   wait(Waiting::Barrier);
   sanitizers::acquire(channel);
 }
 
+// As the block's port, passes on to the channel `to` all that was released to the channel `from`.
 void Block::through_port(const void* from, const void* to) {
   sanitizers::become(port_);
   sanitizers::acquire(from);
@@ -244,7 +252,7 @@ void Block::through_port(const void* from, const void* to) {
 hipError_t run_block(const Launch& launch, unsigned block) {
   thread_local const auto runner = std::make_unique<Block>();
   const hipError_t error = runner->run(launch, block);
-  if (simt::is_counting) end_counting_block(launch.device);
+  if (simt::is_counting) flush_counts(launch.device);
   return error;
 }
 
@@ -259,7 +267,7 @@ const simt::Pooled& simt::pool(u32 value) { return running->pool(value); }
 void simt::count(Traffic traffic, const void* address, std::size_t size) {
   emulator::count_access(running->device(), traffic, address, size);
 }
-void simt::after_store() { running->unfenced |= emulator::own_wave(); }
+void simt::after_store() { running->unfenced |= emulator::own_wave_bit(); }
 void simt::before_atomic_write(const void* word) {
   if (running->unfenced_at_barrier != 0) {
     running->fail(hipErrorLaunchFailure, "a flag follows the stores of a wave that did not fence");
@@ -282,8 +290,8 @@ void pause() { running->wait(emulator::Waiting::Time); }
 void release_fence() {
   std::atomic_signal_fence(std::memory_order_release);
   sanitizers::release(&running->released);
-  running->unfenced &= ~emulator::own_wave();
-  running->unfenced_at_barrier &= ~emulator::own_wave();
+  running->unfenced &= ~emulator::own_wave_bit();
+  running->unfenced_at_barrier &= ~emulator::own_wave_bit();
 }
 void acquire_fence() {
   sanitizers::acquire(&running->heard);

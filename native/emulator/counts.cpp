@@ -21,20 +21,21 @@ namespace {
 // python/moeway/_cli/bench/counts.py reads these.
 struct Counts {
   u64 launches;
-  u64 notes;         // Those that this GPU has left with others.
-  u64 link_bytes;    // Those that its kernels have moved to or from other GPUs.
-  u64 memory_bytes;  // Those that any GPU has moved to or from its memory.
-  // Those of them that were moved after the last row had come to it over a link.
+  u64 notes;         // The notes that this GPU has left with others at meetings.
+  u64 link_bytes;    // The bytes that its kernels have moved to or from other GPUs.
+  u64 memory_bytes;  // The bytes that any GPU has moved to or from this one's memory.
+  // The part of `memory_bytes` that was moved after another GPU's last access to this memory.
   u64 late_bytes;
 };
 
 std::mutex mutex;
 Counts totals[kNumDevices];
 
-// A thread adds up the accesses between two flags by itself.
+// Each thread adds up its accesses here without the lock, and flushes them at its next flag or at
+// the end of its block.
 struct Pending {
   u64 bytes[kNumDevices];
-  // The allocation of the last access that fell in one.
+  // The allocation that was last found, which saves looking up most addresses.
   const char* start;
   Location last;
 };
@@ -47,7 +48,7 @@ void count_launch(int device) {
   ++totals[device].launches;
 }
 
-void end_counting_block(int device) {
+void flush_counts(int device) {
   const std::lock_guard lock(mutex);
   for (int owner = 0; owner < kNumDevices; ++owner) {
     const u64 num_bytes = std::exchange(pending.bytes[owner], 0);
@@ -69,12 +70,13 @@ void count_access(int device, simt::Traffic traffic, const void* address, std::s
   const int owner = location.owner == kNoOwner ? device : location.owner;
   pending.bytes[owner] += size;
   if (traffic == simt::Traffic::Row) return;
-  end_counting_block(device);
+  flush_counts(device);
   const std::lock_guard lock(mutex);
   totals[device].notes += owner != device && location.offset < sizeof(Mailbox);
 }
 
-// Starts a count, or ends it and gives those of the first `num_devices`. No kernel may be running.
+// With null `results`, it starts a count. Otherwise it ends the count, and writes the totals of the
+// first `num_devices`. No kernel may be running.
 HIP_API void moeway_emulator_count(Counts* results, int num_devices) {
   simt::is_counting = !results;
   if (results) std::memcpy(results, totals, num_devices * sizeof(Counts));

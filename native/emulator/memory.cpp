@@ -78,7 +78,7 @@ hipError_t map(void** result, const Allocation& allocation) {
     close(allocation.file);
     return refuse(hipErrorOutOfMemory);
   }
-  // The addresses may have held the lanes' stacks, which leave poison behind.
+  // The addresses may have held the lanes' stacks, which leave AddressSanitizer's poison behind.
   sanitizers::allow(start, size);
   sanitizers::forbid(start + allocation.size, size - allocation.size);
   const std::lock_guard lock(registry.mutex);
@@ -122,7 +122,7 @@ hipError_t release(void* address, Kind kind, hipError_t if_unknown) {
   return hipSuccess;
 }
 
-// Zeroes whole pages of an allocation by giving them back, so that a large heap costs nothing.
+// A memset. It zeroes a large range by giving its pages back, so that a large heap costs no memory.
 void fill(char* start, int value, std::size_t size) {
   const std::size_t whole = size / kPage * kPage;
   const bool hollowed =
@@ -130,11 +130,12 @@ void fill(char* start, int value, std::size_t size) {
   std::memset(start + (hollowed ? whole : 0), value, size - (hollowed ? whole : 0));
 }
 
-// XLA's buffers stand for device memory, so memory that is not ours passes.
+// XLA's CPU buffers stand for device memory, so memory that HIP has not allocated is accepted too.
 bool is_usable(const void* address, std::size_t size) {
   return size == 0 || (address && access_to(current_device(), address, size) != Access::None);
 }
 
+// What the bytes of an IPC handle hold.
 struct Handle {
   pid_t process;
   int file;
@@ -261,7 +262,8 @@ HIP_API hipError_t hipMemcpyAsync(void* to, const void* from, std::size_t size, 
                                   Stream* stream) {
   constexpr unsigned kDefault = 4;
   if (kind > kDefault) return refuse(hipErrorInvalidMemcpyDirection);
-  // HIP would move such a copy to the other GPU's null stream, where it can deadlock.
+  // A copy between plain host memory and another GPU is refused. HIP would move it to that GPU's
+  // null stream, where it can deadlock.
   const auto target = find(to), source = find(from);
   const auto on_gpu = target ? target : source;
   if (!target != !source && on_gpu->second.device != current_device()) {

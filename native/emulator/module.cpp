@@ -1,8 +1,8 @@
 // The HIP stand-in: modules and launches.
 //
-// The image must be a real offload bundle, and a function must be in its code object. What then
-// runs is the kernel of that name as compiled for the host. MOEWAY_EMULATOR_FAULTY names a kernel
-// that is to give wrong results, as if it had been miscompiled.
+// An image must be a real offload bundle, and a function must be in its first GPU code object. What
+// then runs is the kernel of that name as compiled for the host. MOEWAY_EMULATOR_FAULTY names a
+// kernel that is to give wrong results, as if it had been miscompiled.
 
 #include <cstdlib>
 #include <cstring>
@@ -47,21 +47,22 @@ Registry& registry() {
   return only;
 }
 
-u64 take_number(const char*& at) {
-  at += sizeof(u64);
-  return load_streaming<u64>(at - sizeof(u64));
+// Reads a number of a bundle's header, and moves `at` past it.
+u64 read_u64(const char*& at) {
+  u64 number;
+  std::memcpy(&number, at, sizeof number);
+  at += sizeof number;
+  return number;
 }
 
-// The first GPU code object in a bundle, or the one for MOEWAY_EMULATOR_ARCH.
+// Finds the first GPU code object in a bundle.
 hipError_t unbundle(const char* image, std::string& code_object) {
-  constexpr std::string_view kMagic = "__CLANG_OFFLOAD_BUNDLE__";
+  constexpr std::string_view kMagic = "__CLANG_OFFLOAD_BUNDLE__", kGpu = "amdgcn-amd-amdhsa--";
   if (std::strncmp(image, kMagic.data(), kMagic.size()) != 0) return refuse(hipErrorInvalidImage);
-  const char* arch = std::getenv("MOEWAY_EMULATOR_ARCH");
-  const std::string wanted = std::string("amdgcn-amd-amdhsa--") + (arch ? arch : "");
   const char* at = image + kMagic.size();
-  for (u64 entries = take_number(at); entries > 0; --entries) {
-    const u64 offset = take_number(at), size = take_number(at), name_size = take_number(at);
-    if (std::string_view(at, name_size).find(wanted) != std::string_view::npos) {
+  for (u64 num_entries = read_u64(at); num_entries > 0; --num_entries) {
+    const u64 offset = read_u64(at), size = read_u64(at), name_size = read_u64(at);
+    if (std::string_view(at, name_size).find(kGpu) != std::string_view::npos) {
       code_object.assign(image + offset, size);
       return hipSuccess;
     }
@@ -70,7 +71,9 @@ hipError_t unbundle(const char* image, std::string& code_object) {
   return refuse(hipErrorNoBinaryForGpu);
 }
 
-// The bytes that the `extra` list of a launch describes, or nothing if it is malformed.
+// The bytes that the `extra` list of a launch describes, or nothing if it is malformed. The tags 1,
+// 2 and 3 are HIP_LAUNCH_PARAM_BUFFER_POINTER, HIP_LAUNCH_PARAM_BUFFER_SIZE and
+// HIP_LAUNCH_PARAM_END.
 std::string_view packed_arguments(void** extra) {
   const auto is = [&](int i, std::size_t tag) { return extra[i] == reinterpret_cast<void*>(tag); };
   if (!is(0, 1) || !is(2, 2) || !is(4, 3) || !extra[1] || !extra[3]) return {};
@@ -141,7 +144,7 @@ HIP_API hipError_t hipModuleLaunchKernel(const Function* handle, unsigned grid_x
   if (grid_x == 0 || block_x == 0 || block_x > kMaxBlockThreads || u64(grid_x) * block_x >> 32) {
     return refuse(hipErrorInvalidConfiguration);
   }
-  // HIP allows these, but the shim runs only whole waves in one dimension.
+  // HIP allows these, but the emulator runs only whole waves in one dimension.
   if (grid_y != 1 || grid_z != 1 || block_y != 1 || block_z != 1 || block_x % kLanes != 0 ||
       shared_bytes != 0) {
     return refuse(hipErrorInvalidConfiguration);

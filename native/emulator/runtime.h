@@ -40,11 +40,16 @@ bool has_peer_access(int device, int peer);
 hipError_t refuse(hipError_t error);
 
 // memory.cpp
-enum class Access { None, Cached, Coherent, NotHips };
+enum class Access {
+  None,  // The device has not mapped the memory, or the range passes the end of its allocation.
+  Cached,
+  Coherent,  // Other GPUs and the host see its writes while a kernel runs, so it may hold flags.
+  NotHips,   // HIP has not allocated it. It may be a buffer of XLA's, for example.
+};
 // How `device` may use the `size` bytes at `address`.
 Access access_to(int device, const void* address, std::size_t size);
-// The GPU whose memory holds `address`, and the offset in its allocation. Memory that is not HIP's
-// stands for that of the GPU which uses it, and has no owner here.
+// The GPU whose memory holds an address, the offset in its allocation, and that allocation's size.
+// Memory that HIP has not allocated has `kNoOwner`, and counts as that of the GPU which uses it.
 struct Location {
   int owner;
   std::size_t offset, size;
@@ -56,7 +61,7 @@ Location locate(const void* address);
 void count_launch(int device);
 void count_access(int device, simt::Traffic traffic, const void* address, std::size_t size);
 // Adds what this thread's block has counted to the totals.
-void end_counting_block(int device);
+void flush_counts(int device);
 
 // block.cpp
 struct Launch {
@@ -66,7 +71,8 @@ struct Launch {
   int device;
   unsigned grid_blocks;
   unsigned block_threads;
-  // The kernel is told that its blocks are twice their size, and so leaves work undone.
+  // For MOEWAY_EMULATOR_FAULTY: the kernel is told that its blocks are twice their real size, and
+  // so leaves work undone.
   bool is_faulty;
 };
 // Runs one block to its end on the calling thread.

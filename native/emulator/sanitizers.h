@@ -1,9 +1,11 @@
 // What the sanitizers are told. Without them, all of this does nothing.
 //
 // ThreadSanitizer knows neither fences nor scopes, so the GPU's rules are built from its plain
-// release and acquire. Each wave is one of its fibers, and so is each block's `port`. A release
-// fence hands the wave's accesses to the port, and an atomic write passes on what the port holds:
-// a block barrier alone publishes nothing. Atomic reads and acquire fences go the other way.
+// release and acquire on an address, which is called a *channel* here. Each wave is one of its
+// fibers. Each block has one more fiber, the *port*, through which it talks to other blocks and
+// GPUs. A release fence hands the wave's accesses to the port, and an atomic write passes on what
+// the port holds, so a block barrier alone publishes nothing. Atomic reads and acquire fences go
+// the other way.
 //
 // A fence also hands on what its wave has learnt at a barrier, so this cannot tell whether every
 // wave fenced for itself. `simt::after_store` checks that.
@@ -36,7 +38,7 @@ inline void acquire([[maybe_unused]] const void* channel) {
   MOEWAY_IF_TSAN(__tsan_acquire(const_cast<void*>(channel)));
 }
 
-// An actor whose accesses are ordered against others' by `release` and `acquire` alone.
+// A fiber of ThreadSanitizer's. Only `release` and `acquire` order its accesses against others'.
 using Actor = void*;
 
 inline Actor current_actor() {

@@ -1,5 +1,6 @@
-// The HIP stand-in: streams and events. Each is a thread that works through a queue, with a further
-// thread for each other compute unit, so that the blocks of a grid really run at the same time.
+// The HIP stand-in: streams and events. A stream is a thread that works through a queue, with a
+// further thread for each other compute unit, so that the blocks of a grid really run at the same
+// time.
 
 #include <algorithm>
 #include <condition_variable>
@@ -69,14 +70,14 @@ class Worker {
 
 using Recording = std::vector<std::function<hipError_t(Stream&)>>;
 
-// The end of the work that was queued before it was last recorded.
+// `passed` becomes ready when the work ends that was queued before the last hipEventRecord.
 struct Event {
   std::shared_future<void> passed;
 };
 
 class Stream {
  public:
-  // While there is one, work is added to it and does not run.
+  // While there is a recording, work is added to it and does not run.
   std::optional<Recording> recording;
   const int device = current_device();
   std::unique_ptr<Worker> other_units[kComputeUnits - 1];

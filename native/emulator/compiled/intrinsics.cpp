@@ -41,7 +41,8 @@ float fp8_value(u8 code) {
   return code & 0x80 ? -size : size;
 }
 
-// The nearest code, and of two the even one. The kernels convert only magnitudes that are in range.
+// The nearest code, with ties to even. It traps unless `x` is a magnitude that is in range, since
+// the kernels must convert no other.
 u32 fp8_code(float x) {
   if (!(x >= 0 && x <= fp8_value(0x7e)) || std::signbit(x)) __builtin_trap();
   u32 below = 0;
