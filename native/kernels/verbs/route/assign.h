@@ -99,8 +99,8 @@ MOEWAY_DEVICE void assign_by_priority(const Router& router) {
   for_each_wave(router.num_buckets(), 2, [&](u32 share_idx, u32 receives) {
     const Share share = (receives ? router.own().arrivals() : router.own().shares())[share_idx];
     if (!is_contested(router, share)) return;
-    const u32 other = share_idx / router.args.buckets_per_rank,
-              num_entries = share.end - share.begin;
+    const u32 other = share_idx / router.args.buckets_per_rank;
+    const u32 num_entries = share.end - share.begin;
     const u32 sender = receives ? other : router.team.rank();
     const u32 queue = receives ? queue_of_local(router, share_idx % router.args.buckets_per_rank)
                                : router.own().buckets()[share_idx].queue;
