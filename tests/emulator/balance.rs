@@ -8,20 +8,25 @@ use moeway::core::verb::{Terms, Verb};
 use moeway::cpu::reference;
 
 use crate::cluster::*;
-use crate::faults::{assert_all_nan, assert_recovers};
+use crate::faults::assert_recovers;
 
 const HEAP: usize = 4 << 20;
 
 /// Any options, with a capacity near the mean load of `num_slots` a rank.
 fn random_config(rng: &mut Rng, num_ranks: usize, num_slots: usize, max_groups: usize) -> Config {
-    let (alignment, num_rounds, groups) = (
+    let (alignment, num_rounds, groups_per_rank) = (
         rng.usize(1..=3),
         rng.usize(1..=2),
         rng.usize(1..=max_groups),
     );
-    let [num_spares, num_placed] = [[0, 0], [groups, 0], [groups, 0], [0, groups]][rng.usize(0..4)];
+    let [num_spares, num_placed] = [
+        [0, 0],
+        [groups_per_rank, 0],
+        [groups_per_rank, 0],
+        [0, groups_per_rank],
+    ][rng.usize(0..4)];
     let num_experts = match num_spares + num_placed {
-        0 => num_ranks * groups,
+        0 => num_ranks * groups_per_rank,
         _ => rng.usize(1..=num_ranks * max_groups),
     };
     let on_overflow = [Overflow::Error, Overflow::Drop, Overflow::Trim][rng.usize(0..3)];
@@ -42,7 +47,7 @@ fn random_config(rng: &mut Rng, num_ranks: usize, num_slots: usize, max_groups: 
 }
 
 #[test]
-fn random_options_in_one_block_and_on_a_grid() {
+fn random_options_give_the_cpus_plan_in_one_block_and_on_a_grid() {
     let (mut cluster, mut rng) = (Cluster::new(5, HEAP), Rng::with_seed(1));
     for idx in 0..80 {
         cluster.grid.num_blocks = (idx % 4 == 0).then_some(2);
@@ -85,24 +90,7 @@ fn every_verb_follows_a_plan_with_spares() {
     cluster.check_all(&mut rng, config, (5, 3), Float::Bf16, 70);
 }
 
-#[test]
-fn a_row_that_outgrows_the_heap_travels_in_parts() {
-    // One row of either verb is larger than the staging area, as an expert's parameters can be.
-    let (cluster, mut rng, config) = (Cluster::new(2, 1 << 20), Rng::with_seed(5), config(2, 2, 4));
-    let routing = cluster.check(
-        Verb::Route,
-        config,
-        &vec![vec![Array::of(DType::I32, &[2, 2], &[0, 1, 1, -1])]; 2],
-    );
-    for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, 4)] {
-        let operands = routed(&routing, |_| {
-            vec![Array::random(&mut rng, F32, &[num_rows, 300_001])]
-        });
-        cluster.check(verb, config, &operands);
-    }
-}
-
-/// Operands for two ranks with a placement and priorities, of which one entry is changed.
+/// The ids, placement and priorities of two ranks, with entry `idx` of one operand set to `value`.
 fn spoilt(rank: usize, operand: usize, idx: usize, value: i32) -> PerRank {
     let mut words = [[[0, 1, 1, 2], [0, 1, 2, 0], [5, 6, 7, 8]]; 2];
     words[rank][operand][idx] = value;
@@ -140,28 +128,7 @@ fn a_bad_operand_is_raised_or_flagged_as_on_the_cpu() {
         assert!(
             routing
                 .iter()
-                .all(|tables| tables[8].values::<i32>()[0] == 0)
+                .all(|tables| tables[STATUS_IDX].values::<i32>()[0] == 0)
         );
-    }
-}
-
-#[test]
-fn a_routing_that_another_rank_made_is_an_error() {
-    let (cluster, mut rng, config) = (Cluster::new(2, HEAP), Rng::with_seed(6), config(2, 2, 4));
-    let mut routing = on_cpu(Verb::Route, config, &random_ids(&mut rng, &config, 2, 1));
-    routing[0][5] = Array::of(DType::I32, &[2, 1, 2], &[-3, !1, -3, !1]);
-    for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, 4)] {
-        let operands = routed(&routing, |_| {
-            vec![Array::random(&mut rng, F32, &[num_rows, 3])]
-        });
-        assert_all_nan(&cluster.run(verb, config, &operands));
-        let message = format!(
-            "{}: rank 0: the routing was made by rank 1; pass a Routing into shard_map \
-             with the mesh and the spec that it came out with. From moe, that is \
-             P((*data_axes, *expert_axes)) whatever the order in token_spec, such as \
-             P((\"dp\", \"ep\"))",
-            verb.name()
-        );
-        assert_recovers(&cluster, &message);
     }
 }

@@ -17,6 +17,18 @@ use moeway::peers::LocalDirectory;
 pub const F32: DType = DType::Float(Float::F32);
 pub const BF16: DType = DType::Float(Float::Bf16);
 
+// The positions of some of a route's results.
+pub const DEMAND_IDX: usize = 2;
+pub const SOURCE_IDX: usize = 3;
+pub const SLOTS_IDX: usize = 5;
+pub const STATUS_IDX: usize = 8;
+
+/// A heap that has symmetric memory too.
+pub const WITH_SYMMETRIC: HeapSize = HeapSize {
+    exchange: 1 << 20,
+    symmetric: 1 << 16,
+};
+
 /// An emulated GPU.
 pub fn device(ordinal: usize) -> Device {
     static CHOOSE: Once = Once::new();
@@ -33,6 +45,7 @@ pub fn device(ordinal: usize) -> Device {
     Device::new(ordinal).unwrap()
 }
 
+/// The plainest options, with one expert group. A route gives all its results.
 pub fn config(num_ranks: usize, num_experts: usize, capacity: usize) -> Config {
     Config {
         num_ranks,
@@ -56,6 +69,34 @@ pub fn config(num_ranks: usize, num_experts: usize, capacity: usize) -> Config {
 /// What the CPU back end computes.
 pub fn on_cpu(verb: Verb, config: Config, operands: &PerRank) -> PerRank {
     reference::call(Terms::new(verb, config), operands).unwrap()
+}
+
+/// The operands of a dispatch or a combine: `routing`, and on each rank one random array.
+pub fn with_random_rows(
+    rng: &mut Rng,
+    routing: &PerRank,
+    dtype: DType,
+    dims: [usize; 2],
+) -> PerRank {
+    routed(routing, |_| vec![Array::random(rng, dtype, &dims)])
+}
+
+/// Random operands for a route of top-2, and for a dispatch and a combine that follow it.
+pub fn layer(
+    rng: &mut Rng,
+    config: Config,
+    num_tokens: usize,
+    width: usize,
+) -> [(Verb, PerRank); 3] {
+    let ids = random_ids(rng, &config, num_tokens, 2);
+    let routing = on_cpu(Verb::Route, config, &ids);
+    let [x, rows] = [num_tokens, config.capacity]
+        .map(|num_rows| with_random_rows(rng, &routing, F32, [num_rows, width]));
+    [
+        (Verb::Route, ids),
+        (Verb::Dispatch, x),
+        (Verb::Combine, rows),
+    ]
 }
 
 pub fn assert_same(found: &PerRank, expected: &PerRank, what: &str) {
@@ -200,12 +241,13 @@ pub fn for_verbs(exchange: usize) -> HeapSize {
     }
 }
 
+/// Connected GPUs, and the options that all their calls are made with.
 pub struct Cluster {
     pub gpus: Vec<Gpu>,
     pub grid: GridChoice,
     pub max_tokens: Option<usize>,
     pub quant: Quant,
-    /// Whether calls are only begun.
+    /// Whether calls run beside the caller's stream, which then does not wait for them.
     pub is_beside: bool,
 }
 
@@ -239,11 +281,22 @@ impl Cluster {
         }
     }
 
-    /// Runs a call on the first ranks, and leaves any fault for `settle`.
+    /// Runs a call on as many GPUs as have operands, and leaves any fault for `settle`.
     pub fn run(&self, verb: Verb, config: Config, operands: &PerRank) -> PerRank {
+        self.run_among(verb, config, None, operands)
+    }
+
+    /// The same, with `members` as in [`Gpu::stage`].
+    pub fn run_among(
+        &self,
+        verb: Verb,
+        config: Config,
+        members: Option<&[i32]>,
+        operands: &PerRank,
+    ) -> PerRank {
         let ranks = self.gpus.iter().zip(operands);
         let calls: Vec<_> = ranks
-            .map(|(gpu, own)| (gpu, gpu.stage(verb, config, None, own)))
+            .map(|(gpu, own)| (gpu, gpu.stage(verb, config, members, own)))
             .collect();
         for (gpu, call) in &calls {
             gpu.enqueue(call, self).unwrap();
@@ -251,7 +304,7 @@ impl Cluster {
         calls.iter().map(|(gpu, call)| gpu.download(call)).collect()
     }
 
-    /// Each PE's error, or an empty string.
+    /// Waits for every GPU, and takes its pending error, or an empty string if it has none.
     pub fn settle(&self) -> Vec<String> {
         let errors = self.gpus.iter().map(|gpu| gpu.pe.settle().err());
         errors

@@ -13,12 +13,14 @@ use crate::cluster::*;
 
 const HEAP: usize = 1 << 20;
 
+/// The operands of a route: on each rank, two tokens with two ids each.
 fn ids<const N: usize>(per_rank: [[i32; 4]; N]) -> PerRank {
     per_rank
         .map(|ids| vec![Array::of(DType::I32, &[2, 2], &ids)])
         .to_vec()
 }
 
+/// `routing`, and on each rank an array of zeros whose rows have `width(rank)` values.
 fn zeros(routing: &PerRank, num_rows: usize, width: impl Fn(usize) -> usize) -> PerRank {
     routed(routing, |rank| {
         vec![Array::of(
@@ -34,7 +36,7 @@ pub fn assert_all_nan(results: &PerRank) {
     assert!(!values.is_empty() && values.iter().all(|value| value.is_nan()));
 }
 
-/// Every PE raises `message`, once, and then works.
+/// Checks that every PE raises `message` once, and that all verbs work after that.
 pub fn assert_recovers(cluster: &Cluster, message: &str) {
     let size = cluster.gpus.len();
     assert_eq!(cluster.settle(), vec![message; size]);
@@ -54,7 +56,7 @@ fn a_bad_id_poisons_the_calls_after_it() {
     assert!(
         routing
             .iter()
-            .all(|tables| tables[5].values::<i32>() == [-1; 8])
+            .all(|tables| tables[SLOTS_IDX].values::<i32>() == [-1; 8])
     );
     assert_all_nan(&cluster.run(Verb::Dispatch, config, &zeros(&routing, 2, |_| 5)));
     assert_all_nan(&cluster.run(Verb::Combine, config, &zeros(&routing, 8, |_| 5)));
@@ -73,8 +75,9 @@ fn a_bad_id_poisons_the_calls_after_it() {
 #[test]
 fn a_failed_route_gives_the_demand_if_it_is_known() {
     let (mut cluster, config) = (Cluster::new(2, HEAP), config(2, 4, 3));
-    let demands =
-        |routing: PerRank| Vec::from_iter(routing.iter().map(|it| it[2].values::<i32>()[0]));
+    let demands = |routing: PerRank| {
+        Vec::from_iter(routing.iter().map(|it| it[DEMAND_IDX].values::<i32>()[0]))
+    };
     for num_blocks in [None, Some(2)] {
         cluster.grid.num_blocks = num_blocks;
         for (last_id, expected) in [(2, [7, 1]), (4, [-1, -1])] {
@@ -147,7 +150,7 @@ fn a_call_that_follows_two_faults_loses_neither() {
 }
 
 #[test]
-fn ranks_that_disagreed_about_their_mesh_never_use_unlike_areas() {
+fn ranks_that_disagreed_about_their_mesh_are_found_out_of_step() {
     let cluster = Cluster::new(3, HEAP);
     let tables: [&[i32]; 3] = [&[0, 1, 2], &[0, 1], &[0, 2]];
     let _unlike = [0, 1, 2].map(|pe| route_among(&cluster, pe, tables[pe], 0));
@@ -164,15 +167,7 @@ fn an_overflow_in_one_group_reaches_the_other() {
         ..config(2, 2, 3)
     };
     let ids = ids([[0, -1, 1, -1], [0, -1, 1, -1], [1; 4], [1; 4]]);
-    let calls = cluster
-        .gpus
-        .iter()
-        .zip(&ids)
-        .map(|(gpu, own)| gpu.stage(Verb::Route, config, Some(&[0, 1, 2, 3]), own));
-    let calls = Vec::from_iter(calls);
-    for (gpu, call) in cluster.gpus.iter().zip(&calls) {
-        gpu.enqueue(call, &cluster).unwrap();
-    }
+    cluster.run_among(Verb::Route, config, Some(&[0, 1, 2, 3]), &ids);
     assert_recovers(
         &cluster,
         "moeway.route: rank 1 of expert group 1 needs 4 rows, but the capacity is 3; raise it, or \
@@ -215,22 +210,14 @@ fn ranks_in_different_verbs_get_one_error() {
 fn a_forged_routing_in_one_group_reaches_the_other() {
     let (cluster, alone) = (Cluster::new(2, HEAP), config(1, 1, 2));
     let good = on_cpu(Verb::Route, alone, &ids([[0; 4]]));
-    let mut operands = [(); 2].map(|()| zeros(&good, 2, |_| 4).remove(0));
+    let mut operands = vec![zeros(&good, 2, |_| 4).remove(0); 2];
     operands[1][0].bytes_mut()[0] = 99;
     for verb in [Verb::Dispatch, Verb::Combine] {
         let config = Config {
             num_groups: 2,
             ..alone
         };
-        let calls = cluster
-            .gpus
-            .iter()
-            .zip(&operands)
-            .map(|(gpu, own)| gpu.stage(verb, config, Some(&[0, 1]), own));
-        let calls = Vec::from_iter(calls);
-        for (gpu, call) in cluster.gpus.iter().zip(&calls) {
-            gpu.enqueue(call, &cluster).unwrap();
-        }
+        cluster.run_among(verb, config, Some(&[0, 1]), &operands);
         let cause = "rank 0 of expert group 1: the routing holds an index that route did not write";
         assert_recovers(&cluster, &format!("{}: {cause}", verb.name()));
     }
@@ -257,8 +244,13 @@ fn a_dead_peer_is_named_even_if_the_stream_is_stuck_in_other_work() {
 fn a_forged_routing_is_refused() {
     let (cluster, config) = (Cluster::new(2, HEAP), config(2, 2, 4));
     let good = cluster.check(Verb::Route, config, &ids([[0, 1, 1, 0]; 2]));
-    // A source past the last rank, a slot's rank, and a slot's row.
-    for (table, word, value) in [(3, 0, 4), (5, 0, 2), (5, 1, i32::MAX), (5, 1, -7)] {
+    // A source and a slot that name a rank past the last, and two slots whose row is out of range.
+    for (table, word, value) in [
+        (SOURCE_IDX, 0, 4),
+        (SLOTS_IDX, 0, 2),
+        (SLOTS_IDX, 1, i32::MAX),
+        (SLOTS_IDX, 1, -7),
+    ] {
         let mut routing = good.clone();
         routing[1][table].bytes_mut()[4 * word..][..4].copy_from_slice(&value.to_ne_bytes());
         for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, 4)] {
@@ -269,6 +261,26 @@ fn a_forged_routing_is_refused() {
                 vec![format!("{}: {cause}", verb.name()); 2]
             );
         }
+    }
+}
+
+#[test]
+fn a_routing_that_another_rank_made_is_an_error() {
+    let (cluster, mut rng, config) = (Cluster::new(2, HEAP), Rng::with_seed(6), config(2, 2, 4));
+    let mut routing = on_cpu(Verb::Route, config, &random_ids(&mut rng, &config, 2, 1));
+    // Rank 0's slots are marked as made by rank 1; see `kForeignRank` in the kernels.
+    routing[0][SLOTS_IDX] = Array::of(DType::I32, &[2, 1, 2], &[-3, !1, -3, !1]);
+    for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, 4)] {
+        let operands = with_random_rows(&mut rng, &routing, F32, [num_rows, 3]);
+        assert_all_nan(&cluster.run(verb, config, &operands));
+        let message = format!(
+            "{}: rank 0: the routing was made by rank 1; pass a Routing into shard_map \
+             with the mesh and the spec that it came out with. From moe, that is \
+             P((*data_axes, *expert_axes)) whatever the order in token_spec, such as \
+             P((\"dp\", \"ep\"))",
+            verb.name()
+        );
+        assert_recovers(&cluster, &message);
     }
 }
 
@@ -344,15 +356,23 @@ fn a_heap_that_is_too_small_says_what_is_needed() {
     attempt(2 << 20).unwrap();
 }
 
-#[test]
-fn bad_worlds_and_grids_are_refused() {
-    let error = |outcome: moeway::Result<_>| outcome.map(drop::<GpuHeap>).unwrap_err().to_string();
-    assert!(error(GpuHeap::new(device(0), for_verbs(4096))).contains("at least 1M"));
-    assert!(
-        error(GpuHeap::new(device(0), for_verbs(1 << 40)))
-            .contains("XLA_PYTHON_CLIENT_MEM_FRACTION")
-    );
+fn heap_error(num_bytes: usize) -> String {
+    let heap = GpuHeap::new(device(0), for_verbs(num_bytes));
+    heap.err().unwrap().to_string()
+}
 
+#[test]
+fn a_heap_under_the_least_size_is_refused() {
+    assert!(heap_error(4096).contains("at least 1M"));
+}
+
+#[test]
+fn a_heap_that_does_not_fit_names_xlas_memory_setting() {
+    assert!(heap_error(1 << 40).contains("XLA_PYTHON_CLIENT_MEM_FRACTION"));
+}
+
+#[test]
+fn heaps_of_different_sizes_do_not_connect() {
     let [small, large] =
         [1, 2].map(|size| GpuHeap::new(device(size), for_verbs(size << 20)).unwrap());
     let cards = [small.card(), large.card()];
@@ -361,15 +381,15 @@ fn bad_worlds_and_grids_are_refused() {
         unequal,
         "ranks disagree: heap_size is 1048576 here, but 2097152 on PE 1"
     );
+}
 
+#[test]
+fn a_grid_with_no_blocks_or_too_many_waves_is_refused() {
     for (num_blocks, num_waves) in [(Some(0), None), (None, Some(17))] {
-        assert!(
-            GridChoice {
-                num_blocks,
-                num_waves
-            }
-            .validate()
-            .is_err()
-        );
+        let grid = GridChoice {
+            num_blocks,
+            num_waves,
+        };
+        assert!(grid.validate().is_err());
     }
 }

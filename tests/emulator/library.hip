@@ -10,7 +10,10 @@ using uint64 = __UINT64_TYPE__;
 
 constexpr u32 kOddBytes = 3001;
 
-// Symmetric, and zeroed.
+// mori's operation codes.
+constexpr int kSet = 3, kSignalSet = 9, kSignalAdd = 10, kSwap = 20, kCompareSwap = 21;
+
+// It lies in symmetric memory, which starts as zeros.
 struct Arena {
   u32 failed_line, finished;
   uint64 signal, counter, swapped, winner, num_winners;
@@ -34,17 +37,17 @@ MOEWAY_DEVICE void copies(Arena* arena, int me, int next, int previous) {
   for (u32 i = thread; i < kOddBytes; i += block_threads()) source[i] = pattern(me, i);
   auto& rows = arena->bytes;
   uint64* signal = &arena->signal;
-  CHECK(
-      !mori_shmem_putmem_nbi_signal_block(rows[0] + 1, source, kOddBytes, signal, 1, 10, next, 0));
+  CHECK(!mori_shmem_putmem_nbi_signal_block(rows[0] + 1, source, kOddBytes, signal, 1, kSignalAdd,
+                                            next, 0));
   if (thread < kLanes) {
-    CHECK(
-        !mori_shmem_putmem_nbi_signal_warp(rows[1] + 1, source, kOddBytes, signal, 2, 10, next, 0));
+    CHECK(!mori_shmem_putmem_nbi_signal_warp(rows[1] + 1, source, kOddBytes, signal, 2, kSignalAdd,
+                                             next, 0));
   }
   if (thread == block_threads() - 1) {
     CHECK(!mori_shmem_putmem_nbi_thread(rows[2] + 1, source, kOddBytes, next, 0));
     mori_shmem_fence_thread();
-    CHECK(!mori_shmem_putmem_nbi_signal_thread(rows[3] + 1, source, kOddBytes, signal, 4, 10, next,
-                                               0));
+    CHECK(!mori_shmem_putmem_nbi_signal_thread(rows[3] + 1, source, kOddBytes, signal, 4,
+                                               kSignalAdd, next, 0));
   }
   CHECK(mori_shmem_uint64_wait_until_greater_than(signal, 6) == 7);
   for (u32 i = thread; i < 4 * kOddBytes; i += block_threads()) {
@@ -61,13 +64,13 @@ MOEWAY_DEVICE void scalars_and_atomics(Arena* arena, int me, int next, int previ
   CHECK(!mori_shmem_ushort_p(&arena->half, 60000 + me, next, 0));
   CHECK(!mori_shmem_float_p(&arena->single, 1.5f * me, next, 0));
   CHECK(!mori_shmem_put_double_nbi_thread(arena->pair, pair, 2, next, 0));
-  CHECK(mori_shmem_atomic_uint64_fetch_thread(&arena->swapped, 5, 0, 20, next, 0) == 0);
+  CHECK(mori_shmem_atomic_uint64_fetch_thread(&arena->swapped, 5, 0, kSwap, next, 0) == 0);
   CHECK(mori_shmem_uint64_atomic_fetch_add_thread(&arena->swapped, me, next, 0) == 5);
-  if (mori_shmem_atomic_uint64_fetch_thread(&arena->winner, 1 + me, 0, 21, 0, 0) == 0) {
+  if (mori_shmem_atomic_uint64_fetch_thread(&arena->winner, 1 + me, 0, kCompareSwap, 0, 0) == 0) {
     CHECK(!mori_shmem_uint64_atomic_add_thread(&arena->num_winners, 1, 0, 0));
   }
   mori_shmem_quiet_thread_pe(next);
-  CHECK(!mori_shmem_atomic_int64_nonfetch_thread(&arena->level, -3, 3, next, 0));
+  CHECK(!mori_shmem_atomic_int64_nonfetch_thread(&arena->level, -3, kSet, next, 0));
 
   CHECK(!mori_shmem_int64_wait_until_equals(&arena->level, -3));
   CHECK(mori_shmem_int64_wait_until_greater_than(&arena->level, -4) == -3);
@@ -92,7 +95,8 @@ extern "C" __global__ void exercise(Arena* arena) {
   arena->finished = 1;
 }
 
-// Makes the mistake with this number, and stores what the call returned.
+// Makes the mistake with this number, and stores what the call returned. library.rs lists the
+// errors that they must give.
 extern "C" __global__ void blunder(Arena* arena, u8* heap_end, u32 mistake) {
   if (thread_idx() != 0) return;
   u32 result = 0;
@@ -104,8 +108,8 @@ extern "C" __global__ void blunder(Arena* arena, u8* heap_end, u32 mistake) {
     result = mori_shmem_putmem_nbi_thread(reinterpret_cast<u8*>(arena) - 1, data, 1, 0, 0);
   if (mistake == 3) result = mori_shmem_put_uint64_nbi_thread(word, word, 1ull << 61, 0, 0);
   if (mistake == 4)
-    result = mori_shmem_putmem_nbi_signal_thread(word, data, 8, heap_end - 12, 1, 9, 0, 0);
-  if (mistake == 5) result = mori_shmem_atomic_uint64_nonfetch_thread(word, 1, 21, 0, 0);
+    result = mori_shmem_putmem_nbi_signal_thread(word, data, 8, heap_end - 12, 1, kSignalSet, 0, 0);
+  if (mistake == 5) result = mori_shmem_atomic_uint64_nonfetch_thread(word, 1, kCompareSwap, 0, 0);
   if (mistake == 6) result = mori_shmem_uint64_wait_until_equals(word, 1);
   if (mistake == 7) result = mori_shmem_barrier_all_thread();
   arena->finished = result;

@@ -5,15 +5,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use moeway::gpu::driver::{Grid, Module};
-use moeway::gpu::{HeapSize, kernels, library};
+use moeway::gpu::{kernels, library};
 use moeway::settings;
 
 use crate::cluster::*;
 
-const SIZE: HeapSize = HeapSize {
-    exchange: 1 << 20,
-    symmetric: 1 << 16,
-};
+// Two mistakes of `blunder` in library.hip, whose waits no other PE ends.
+const WAIT_FOR_A_SIGNAL: u32 = 6;
+const LONE_BARRIER: u32 = 7;
 
 /// A GPU, with the module that `make emulator` compiles from guests.hip.
 struct Guest<'a> {
@@ -79,14 +78,17 @@ impl<'a> Guest<'a> {
 
     /// Queues a mistake of library.hip.
     fn blunder(&self, mistake: u32) {
-        let ([a, b], [c, d]) = (self.at(0), self.at(SIZE.symmetric));
+        let ([a, b], [c, d]) = (self.at(0), self.at(WITH_SYMMETRIC.symmetric));
         self.launch(c"blunder", [a, b, c, d, mistake]);
     }
 
-    /// The error of a call that returned 1 and wrote nothing.
+    /// Checks that the call of `blunder` returned 1 and wrote nothing, and takes its error.
     fn error(&self) -> String {
         assert_eq!(
-            (self.read(0), self.read(SIZE.symmetric as u64 - 16)),
+            (
+                self.read(0),
+                self.read(WITH_SYMMETRIC.symmetric as u64 - 16)
+            ),
             ([0, 1, 0, 0], [0; 4])
         );
         self.gpu.pe.take_shmem_fault().unwrap_err().to_string()
@@ -95,7 +97,7 @@ impl<'a> Guest<'a> {
 
 #[test]
 fn a_ring_put_reaches_the_next_pe() {
-    let cluster = Cluster::with_size(3, SIZE);
+    let cluster = Cluster::with_size(3, WITH_SYMMETRIC);
     let guests = Vec::from_iter(cluster.gpus.iter().map(Guest::new));
     guests
         .iter()
@@ -109,7 +111,7 @@ fn a_ring_put_reaches_the_next_pe() {
 #[test]
 fn a_put_with_a_signal_goes_round_the_ring() {
     const WORDS: usize = 3000;
-    let cluster = Cluster::with_size(3, SIZE);
+    let cluster = Cluster::with_size(3, WITH_SYMMETRIC);
     let guests = Vec::from_iter(cluster.gpus.iter().map(Guest::new));
     let message = |pe: usize| std::array::from_fn::<u32, WORDS, _>(|idx| (pe << 20 | idx) as u32);
     for (pe, guest) in guests.iter().enumerate() {
@@ -141,9 +143,9 @@ fn a_put_with_a_signal_goes_round_the_ring() {
 }
 
 #[test]
-fn every_group_of_calls_does_its_job() {
+fn the_c_names_copy_signal_and_synchronise_between_pes() {
     for num_pes in [1, 4] {
-        let cluster = Cluster::with_size(num_pes, SIZE);
+        let cluster = Cluster::with_size(num_pes, WITH_SYMMETRIC);
         let guests = Vec::from_iter(cluster.gpus.iter().map(Guest::new));
         guests
             .iter()
@@ -158,7 +160,7 @@ fn every_group_of_calls_does_its_job() {
 #[test]
 fn a_mistake_writes_nothing_and_is_reported() {
     settings::update(|settings| settings.timeout = Duration::from_millis(200));
-    let cluster = Cluster::with_size(2, SIZE);
+    let cluster = Cluster::with_size(2, WITH_SYMMETRIC);
     let guest = Guest::new(&cluster.gpus[0]);
     let outside = "is not within symmetric memory";
     let causes = [
@@ -179,10 +181,10 @@ fn a_mistake_writes_nothing_and_is_reported() {
 }
 
 #[test]
-fn the_host_ends_a_wait() {
-    let cluster = Cluster::with_size(2, SIZE);
+fn ctrl_c_ends_a_wait() {
+    let cluster = Cluster::with_size(2, WITH_SYMMETRIC);
     let guest = Guest::new(&cluster.gpus[0]);
-    guest.blunder(6);
+    guest.blunder(WAIT_FOR_A_SIGNAL);
     std::thread::scope(|threads| {
         // Only a wait that has begun is interrupted.
         let error = threads.spawn(|| guest.error());
@@ -192,23 +194,34 @@ fn the_host_ends_a_wait() {
         }
         assert!(error.join().unwrap().starts_with("Ctrl-C"));
     });
-    guest.blunder(6);
+}
+
+#[test]
+fn a_peers_death_ends_a_wait() {
+    let cluster = Cluster::with_size(2, WITH_SYMMETRIC);
+    let guest = Guest::new(&cluster.gpus[0]);
+    guest.blunder(WAIT_FOR_A_SIGNAL);
     guest.gpu.pe.mark_dead(1);
     assert_eq!(guest.error(), "PE 1 has died or exited");
 }
 
 #[test]
 fn calls_fail_until_the_module_is_initialised() {
-    let cluster = Cluster::with_size(1, SIZE);
+    let cluster = Cluster::with_size(1, WITH_SYMMETRIC);
     let guest = Guest::uninitialised(&cluster.gpus[0]);
-    for mistake in [6, 7] {
+    for mistake in [WAIT_FOR_A_SIGNAL, LONE_BARRIER] {
         guest.blunder(mistake);
         assert_eq!(guest.read(0), [0, 1]);
     }
+}
+
+#[test]
+fn a_module_that_does_not_use_the_library_cannot_be_initialised() {
+    let cluster = Cluster::with_size(1, WITH_SYMMETRIC);
     // SAFETY: the bundle is a compiler's output, and its module is idle.
     let outcome = unsafe {
         let other = Module::load(device(0), kernels::bundle()).unwrap();
-        library::module_init(&guest.gpu.pe, other.raw())
+        library::module_init(&cluster.gpus[0].pe, other.raw())
     };
     assert!(
         outcome

@@ -1,4 +1,4 @@
-//! Ranks that drift apart, and teams that overlap, never see each other's wrong rows.
+//! Ranks that drift apart in time, and meshes that overlap, never read the rows of another call.
 
 use std::thread::{scope, sleep};
 use std::time::Duration;
@@ -11,8 +11,11 @@ use moeway::gpu::GridChoice;
 
 use crate::cluster::*;
 
+/// A verb, its options, the PE of each rank, and the operands.
+type Call = (Verb, Config, Vec<i32>, PerRank);
+
 /// Queues every call of each GPU without waiting, with random delays, and checks the results.
-fn race(cluster: &Cluster, calls: &[(Verb, Config, Vec<i32>, PerRank)]) {
+fn race(cluster: &Cluster, calls: &[Call]) {
     let expected = Vec::from_iter(
         calls
             .iter()
@@ -52,20 +55,9 @@ fn race(cluster: &Cluster, calls: &[(Verb, Config, Vec<i32>, PerRank)]) {
 }
 
 /// A route, a dispatch and a combine of fresh random rows between `members`.
-fn round_trip(rng: &mut Rng, members: &[i32]) -> [(Verb, Config, Vec<i32>, PerRank); 3] {
+fn round_trip(rng: &mut Rng, members: &[i32]) -> [Call; 3] {
     let config = config(members.len(), members.len(), 3 * members.len());
-    let ids = random_ids(rng, &config, 3, 2);
-    let routing = on_cpu(Verb::Route, config, &ids);
-    let x = routed(&routing, |_| vec![Array::random(rng, F32, &[3, 16])]);
-    let rows = routed(&routing, |_| {
-        vec![Array::random(rng, F32, &[config.capacity, 16])]
-    });
-    [
-        (Verb::Route, ids),
-        (Verb::Dispatch, x),
-        (Verb::Combine, rows),
-    ]
-    .map(|(verb, operands)| (verb, config, members.to_vec(), operands))
+    layer(rng, config, 3, 16).map(|(verb, operands)| (verb, config, members.to_vec(), operands))
 }
 
 #[test]
@@ -99,14 +91,14 @@ fn teams_may_overlap_in_any_order() {
 }
 
 #[test]
-fn idle_ranks_still_meet() {
+fn a_rank_with_nothing_to_send_or_receive_still_takes_part() {
     let (cluster, mut rng, config) = (Cluster::new(2, 1 << 20), Rng::with_seed(3), config(2, 2, 4));
     let ids = [0, -1]
         .map(|id| vec![Array::of(DType::I32, &[2, 1], &[id; 2])])
         .to_vec();
     for _ in 0..2 {
         let routing = cluster.check(Verb::Route, config, &ids);
-        let rows = routed(&routing, |_| vec![Array::random(&mut rng, F32, &[4, 3])]);
+        let rows = with_random_rows(&mut rng, &routing, F32, [4, 3]);
         let sums = cluster.check(Verb::Combine, config, &rows);
         assert_eq!(sums[1][0].values::<f32>(), [0.0; 6]);
     }

@@ -18,6 +18,7 @@ fn worlds_of_any_size_pass() {
     }
 }
 
+/// A test for each kernel: when the emulator spoils it, the self-check names the call that ran it.
 macro_rules! faulty {
     ($($kernel:ident: $finding:literal,)*) => {$(
         #[test]

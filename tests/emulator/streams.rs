@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use libloading::Library;
-use moeway::core::config::Config;
 use moeway::core::fault::roll_call_signature;
 use moeway::core::tensor::DType;
 use moeway::core::verb::Verb;
@@ -44,26 +43,10 @@ impl Recording {
     }
 }
 
-/// The operands of a route, a dispatch and a combine between two ranks.
-fn layer(rng: &mut Rng, config: Config) -> [(Verb, PerRank); 3] {
-    let ids = random_ids(rng, &config, 5, 2);
-    let routing = on_cpu(Verb::Route, config, &ids);
-    let [x, rows] = [5, config.capacity].map(|num_rows| {
-        routed(&routing, |_| {
-            vec![Array::random(rng, F32, &[num_rows, 1100])]
-        })
-    });
-    [
-        (Verb::Route, ids),
-        (Verb::Dispatch, x),
-        (Verb::Combine, rows),
-    ]
-}
-
 #[test]
 fn a_recording_gives_the_results_of_its_latest_operands_with_no_wait() {
     let (cluster, mut rng, config) = (Cluster::new(2, HEAP), Rng::with_seed(1), config(2, 4, 20));
-    let first = layer(&mut rng, config);
+    let first = layer(&mut rng, config, 5, 1100);
     let recorded = Vec::from_iter(cluster.gpus.iter().enumerate().map(|(rank, gpu)| {
         let calls =
             (first.each_ref()).map(|(verb, all)| gpu.stage(*verb, config, None, &all[rank]));
@@ -79,7 +62,7 @@ fn a_recording_gives_the_results_of_its_latest_operands_with_no_wait() {
         (gpu, calls, recording)
     }));
     for _ in 0..3 {
-        let fresh = layer(&mut rng, config);
+        let fresh = layer(&mut rng, config, 5, 1100);
         for (rank, (gpu, calls, recording)) in recorded.iter().enumerate() {
             (calls.iter().zip(&fresh)).for_each(|(call, (_, all))| gpu.refill(call, &all[rank]));
             recording.replay(gpu.stream.get());
@@ -129,7 +112,8 @@ fn the_host_can_wait_for_a_recording_that_has_yet_to_begin() {
 }
 
 #[test]
-fn a_call_that_is_begun_is_not_given_its_place() {
+fn a_call_beside_the_stream_does_not_read_its_place_operand() {
+    // The caller may reuse that memory as soon as the call is queued.
     let cluster = Cluster::new(1, HEAP);
     let (gpu, pes, place) = (&cluster.gpus[0], &[0], 4096);
     let (stream, signature) = (gpu.stream.get(), roll_call_signature(Verb::Route));
@@ -162,10 +146,10 @@ fn two_calls_that_run_at_once_are_an_error() {
 }
 
 #[test]
-fn the_callers_stream_goes_on_until_it_finishes_a_call() {
+fn the_callers_stream_waits_for_calls_beside_it_only_at_its_next_call() {
     let (mut cluster, mut rng) = (Cluster::new(2, HEAP), Rng::with_seed(3));
     let config = config(2, 4, 20);
-    let calls = layer(&mut rng, config);
+    let calls = layer(&mut rng, config, 5, 1100);
     let staged = Vec::from_iter(cluster.gpus.iter().enumerate().map(|(rank, gpu)| {
         (calls.each_ref()).map(|(verb, all)| gpu.stage(*verb, config, None, &all[rank]))
     }));

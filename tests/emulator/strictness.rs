@@ -75,26 +75,46 @@ fn work_needs_the_right_current_device() {
     assert_eq!(refusal(launched), "hipErrorInvalidDevice");
 }
 
+/// A stream of one GPU, and 64 bytes on the next. Peer access lasts, so each test has its own GPUs.
+fn stream_and_peers_memory(ordinal: usize) -> (OwnedStream, DeviceMemory) {
+    let memory = DeviceMemory::new(device(ordinal + 1), 64, Caching::Cached).unwrap();
+    (OwnedStream::new(device(ordinal)).unwrap(), memory)
+}
+
 #[test]
-fn a_peers_memory_needs_peer_access_and_stays_in_bounds() {
-    let memory = DeviceMemory::new(device(101), 64, Caching::Cached).unwrap();
-    let stream = OwnedStream::new(device(100)).unwrap();
-    // SAFETY: the emulator checks the range.
-    let clear = |num_bytes| unsafe { stream.get().zero(memory.address(), num_bytes) };
-    assert_eq!(refusal(clear(64)), "hipErrorInvalidValue");
+fn a_peers_memory_needs_peer_access() {
+    let (stream, memory) = stream_and_peers_memory(100);
+    // SAFETY: the memory is ours, and of this size.
+    let clear = || unsafe { stream.get().zero(memory.address(), 64) };
+    assert_eq!(refusal(clear()), "hipErrorInvalidValue");
+    // HIP refuses the second call, and the driver must take that for success.
     for _ in 0..2 {
         device(100).enable_peer_access(device(101)).unwrap();
     }
-    clear(64).unwrap();
-    // SAFETY: the emulator refuses a copy from the host to another GPU.
-    let uploaded = unsafe { stream.get().upload(memory.address(), &[0]) };
-    assert_eq!(refusal(uploaded), "hipErrorInvalidValue");
-    assert_eq!(refusal(clear(65)), "hipErrorInvalidValue");
+    clear().unwrap();
     stream.get().synchronize().unwrap();
 }
 
 #[test]
-fn launches_are_checked() {
+fn a_copy_from_the_host_to_another_gpu_is_refused() {
+    let (stream, memory) = stream_and_peers_memory(102);
+    device(102).enable_peer_access(device(103)).unwrap();
+    // SAFETY: the memory is ours, and has room for the byte.
+    let uploaded = unsafe { stream.get().upload(memory.address(), &[0]) };
+    assert_eq!(refusal(uploaded), "hipErrorInvalidValue");
+}
+
+#[test]
+fn a_range_past_the_end_of_an_allocation_is_refused() {
+    let (stream, memory) = stream_and_peers_memory(104);
+    device(104).enable_peer_access(device(105)).unwrap();
+    // SAFETY: the emulator checks the range.
+    let cleared = unsafe { stream.get().zero(memory.address(), 65) };
+    assert_eq!(refusal(cleared), "hipErrorInvalidValue");
+}
+
+#[test]
+fn a_launch_with_short_arguments_or_too_large_a_block_is_refused() {
     let (stream, barrier) = (
         OwnedStream::new(device(0)).unwrap(),
         Kernels::load(device(0)).unwrap().barrier,
@@ -115,17 +135,18 @@ fn launches_are_checked() {
 }
 
 #[test]
-fn modules_are_checked() {
+fn an_image_that_is_no_bundle_is_refused() {
     // SAFETY: the emulator reads no further than the first wrong byte.
-    let (rubbish, real) = unsafe {
-        (
-            Module::load(device(0), b"rubbish\0"),
-            Module::load(device(0), kernels::bundle()),
-        )
-    };
-    assert_eq!(refusal(rubbish), "hipErrorInvalidImage");
+    let module = unsafe { Module::load(device(0), b"rubbish\0") };
+    assert_eq!(refusal(module), "hipErrorInvalidImage");
+}
+
+#[test]
+fn a_kernel_that_the_module_lacks_is_not_found() {
+    // SAFETY: the bundle is a compiler's output.
+    let module = unsafe { Module::load(device(0), kernels::bundle()) }.unwrap();
     assert_eq!(
-        refusal(real.unwrap().function(c"moeway_missing")),
+        refusal(module.function(c"moeway_missing")),
         "hipErrorNotFound"
     );
 }

@@ -14,7 +14,7 @@ const WIRES: [Option<Wire>; 5] = Wire::BY_CODE;
 const HEAP: usize = 16 << 20;
 
 #[test]
-fn every_dtype_and_wire_at_awkward_widths() {
+fn every_dtype_and_wire_has_the_cpus_bits_at_awkward_widths() {
     let (cluster, mut rng) = (Cluster::new(2, HEAP), Rng::with_seed(1));
     for (float, wire) in FLOATS
         .into_iter()
@@ -36,7 +36,7 @@ fn every_dtype_and_wire_at_awkward_widths() {
 }
 
 #[test]
-fn random_shapes_and_options() {
+fn random_shapes_and_options_give_the_cpus_bits() {
     let (cluster, mut rng) = (Cluster::new(5, HEAP), Rng::with_seed(2));
     for _ in 0..24 {
         let (num_ranks, by_rank) = (rng.usize(1..=5), rng.u8(0..3) == 0);
@@ -76,9 +76,10 @@ fn grids_of_any_size_lose_no_tokens() {
 
 #[test]
 fn a_small_capacity_writes_nothing_past_the_end() {
-    // `plant` runs this test with faults that stop one rank, and the other waits for it.
+    // tests/emulator/plant runs this test with faults that stop one rank, and the other then waits
+    // until the timeout.
     moeway::settings::update(|settings| settings.timeout = std::time::Duration::from_secs(30));
-    // Each array ends at a guard page or, under AddressSanitizer, at poison.
+    // Each array ends at a guard page or, under AddressSanitizer, at poisoned bytes.
     let (cluster, mut rng) = (Cluster::new(2, HEAP), Rng::with_seed(11));
     let ids = vec![vec![Array::of(DType::I32, &[40, 1], &[1; 40])]; 2];
     for capacity in [1, 63, 64, 65] {
@@ -88,9 +89,7 @@ fn a_small_capacity_writes_nothing_past_the_end() {
         };
         let routing = cluster.check(Verb::Route, config, &ids);
         for (verb, num_rows) in [(Verb::Dispatch, 40), (Verb::Combine, capacity)] {
-            let operands = routed(&routing, |_| {
-                vec![Array::random(&mut rng, F32, &[num_rows, 1024])]
-            });
+            let operands = with_random_rows(&mut rng, &routing, F32, [num_rows, 1024]);
             cluster.check(verb, config, &operands);
         }
     }
@@ -115,9 +114,7 @@ fn ranks_are_not_limited_to_one_wave() {
     };
     let routing = cluster.check(Verb::Route, config, &random_ids(&mut rng, &config, 1, 6));
     for (verb, num_rows) in [(Verb::Dispatch, 1), (Verb::Combine, 8)] {
-        let operands = routed(&routing, |_| {
-            vec![Array::random(&mut rng, F32, &[num_rows, 5])]
-        });
+        let operands = with_random_rows(&mut rng, &routing, F32, [num_rows, 5]);
         cluster.check(verb, config, &operands);
     }
 }
@@ -136,7 +133,7 @@ fn a_large_route_takes_a_grid_for_each_step() {
 }
 
 #[test]
-fn ids_of_every_type() {
+fn ids_of_every_integer_type_are_routed() {
     let (cluster, config) = (Cluster::new(1, HEAP), config(1, 3, 4));
     for ids in [
         Array::of(DType::I64, &[2, 2], &[2, i64::MIN, 0, -(1 << 32)]),
@@ -149,9 +146,14 @@ fn ids_of_every_type() {
 
 #[test]
 fn a_call_that_outgrows_the_heap_takes_rounds() {
-    // A staging area has 287 KiB. Each verb needs several times that, and at last so does a token.
+    // A staging area has 287 KiB, and each verb needs more than that.
     let (cluster, mut rng) = (Cluster::new(2, 1 << 20), Rng::with_seed(7));
     cluster.check_all(&mut rng, config(2, 2, 16), (7, 2), Float::F64, 7001);
+}
+
+#[test]
+fn a_row_that_travels_in_parts_is_quantised_and_rounded_as_a_whole_one() {
+    let (cluster, mut rng) = (Cluster::new(2, 1 << 20), Rng::with_seed(7));
     let config = Config {
         wire: Some(Wire::Fp8),
         ..config(2, 2, 4)
@@ -165,14 +167,29 @@ fn a_call_that_outgrows_the_heap_takes_rounds() {
             ..config
         };
         for (verb, num_rows) in [(Verb::Dispatch, 1), (Verb::Combine, config.capacity)] {
-            let wide = |_| vec![Array::random(&mut rng, BF16, &[num_rows, 160_001])];
-            cluster.check(verb, config, &routed(&routing, wide));
+            let operands = with_random_rows(&mut rng, &routing, BF16, [num_rows, 160_001]);
+            cluster.check(verb, config, &operands);
         }
     }
 }
 
 #[test]
-fn more_payloads_than_one_launch_carries() {
+fn a_row_that_outgrows_the_heap_travels_in_parts() {
+    // One row of either verb is larger than the staging area, as an expert's parameters can be.
+    let (cluster, mut rng, config) = (Cluster::new(2, 1 << 20), Rng::with_seed(5), config(2, 2, 4));
+    let routing = cluster.check(
+        Verb::Route,
+        config,
+        &vec![vec![Array::of(DType::I32, &[2, 2], &[0, 1, 1, -1])]; 2],
+    );
+    for (verb, num_rows) in [(Verb::Dispatch, 2), (Verb::Combine, 4)] {
+        let operands = with_random_rows(&mut rng, &routing, F32, [num_rows, 300_001]);
+        cluster.check(verb, config, &operands);
+    }
+}
+
+#[test]
+fn more_payloads_than_one_launch_carries_all_arrive() {
     let (cluster, mut rng, config) = (Cluster::new(2, HEAP), Rng::with_seed(8), config(2, 2, 10));
     let routing = cluster.check(Verb::Route, config, &random_ids(&mut rng, &config, 5, 2));
     let payloads = |_| {
@@ -271,17 +288,18 @@ fn extreme_wide_values_cross_the_wire_as_on_the_cpu() {
 fn ranks_may_have_different_numbers_of_tokens() {
     // The CPU back end gets the same tokens, padded to the bound with some that go nowhere.
     let (mut cluster, mut rng) = (Cluster::new(3, HEAP), Rng::with_seed(10));
-    let (counts, bound) = ([9, 0, 4], 12);
+    let (token_counts, bound) = ([9, 0, 4], 12);
     cluster.max_tokens = Some(bound);
     let config = Config {
         layout: Layout::Rank,
         ..config(3, 6, 3 * bound)
     };
+    // Cuts the arrays at the positions `per_token` down to each rank's own number of tokens.
     let cut = |padded: &PerRank, per_token: &[usize]| -> PerRank {
         let mut arrays = padded.clone();
-        for (own, count) in arrays.iter_mut().zip(counts) {
+        for (own, num_tokens) in arrays.iter_mut().zip(token_counts) {
             for &idx in per_token {
-                let (shape, bytes) = (own[idx].shape.with_rows(count), own[idx].bytes());
+                let (shape, bytes) = (own[idx].shape.with_rows(num_tokens), own[idx].bytes());
                 own[idx] = Array::of(
                     shape.dtype,
                     &shape.dims,
@@ -302,13 +320,11 @@ fn ranks_may_have_different_numbers_of_tokens() {
     };
 
     let mut ids = random_ids(&mut rng, &config, bound, 2);
-    for (own, count) in ids.iter_mut().zip(counts) {
-        own[0].bytes_mut()[count * 8..].fill(0xff);
+    for (own, num_tokens) in ids.iter_mut().zip(token_counts) {
+        own[0].bytes_mut()[num_tokens * 8..].fill(0xff);
     }
-    let routing = check(Verb::Route, &ids, &[0], &[5]);
-    let x = routed(&routing, |_| {
-        vec![Array::random(&mut rng, BF16, &[bound, 40])]
-    });
+    let routing = check(Verb::Route, &ids, &[0], &[SLOTS_IDX]);
+    let x = with_random_rows(&mut rng, &routing, BF16, [bound, 40]);
     let rows = check(Verb::Dispatch, &x, &[1, 2], &[]);
     check(
         Verb::Combine,

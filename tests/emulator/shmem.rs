@@ -1,69 +1,21 @@
-//! The kernels of `moeway.shmem` and of the drop-in. tests/multi_gpu runs them under JAX; here the
-//! sanitizers can watch.
+//! The kernel of `moeway.shmem`. tests/multi_gpu runs it under JAX; here the sanitizers can watch.
 
 use bytemuck::Zeroable;
 use fastrand::Rng;
-use moeway::core::codec::Quant;
-use moeway::core::config::{Config, Layout};
-use moeway::core::tensor::{DType, Float};
-use moeway::core::verb::{Terms, Verb};
-use moeway::cpu::reference;
+use moeway::core::tensor::DType;
+use moeway::gpu::abi;
 use moeway::gpu::driver::{DeviceMemory, Grid, Pinned};
-use moeway::gpu::{HeapSize, abi};
 use moeway::shmem::{Handle, Numbers};
 
 use crate::cluster::*;
 
 #[test]
-fn the_drop_ins_quantisation_has_the_bits_of_the_cpu() {
-    let (mut cluster, mut rng) = (Cluster::new(2, 1 << 20), Rng::with_seed(1));
-    // At the last width, a call takes several rounds.
-    for (float, width, capacity) in [
-        (Float::F64, 3, 4),
-        (Float::F16, 113, 4),
-        (Float::F32, 896, 4),
-        (Float::Bf16, 4099, 500),
-    ] {
-        let config = Config {
-            layout: Layout::Rank,
-            ..config(2, 2, capacity)
-        };
-        let routing = on_cpu(Verb::Route, config, &random_ids(&mut rng, &config, 2, 4));
-        let rows = [(); 2].map(|()| {
-            let used = Array::random(&mut rng, DType::Float(float), &[4, width]);
-            let mut rows = Array::zeros(used.shape.with_rows(capacity));
-            rows.bytes_mut()[..used.bytes().len()].copy_from_slice(used.bytes());
-            // Any bits: values that saturate, subnormals, infinities and NaNs.
-            rng.fill(&mut rows.bytes_mut()[..width]);
-            rows
-        });
-        for quant in &Quant::ALL[1..] {
-            cluster.quant = *quant;
-            let operands = routed(&routing, |rank| vec![rows[rank].clone()]);
-            let terms = Terms {
-                quant: *quant,
-                ..Terms::new(Verb::Combine, config)
-            };
-            assert_same(
-                &cluster.run(Verb::Combine, config, &operands),
-                &reference::call(terms, &operands).unwrap(),
-                &format!("{quant:?} of {width}"),
-            );
-        }
-    }
-}
-
-#[test]
 fn a_signal_announces_what_every_block_has_put() {
     const NUM_BYTES: usize = 40_001;
+    // The codes of `Operation` in native/kernels/common/abi.h, each with its modifier: a put that
+    // sets a signal, a wait until that signal is equal to a value, and a get.
     const OPERATIONS: [(u32, u32); 3] = [(2, 1), (4, 0), (1, 0)];
-    let cluster = Cluster::with_size(
-        2,
-        HeapSize {
-            exchange: 1 << 20,
-            symmetric: 1 << 16,
-        },
-    );
+    let cluster = Cluster::with_size(2, WITH_SYMMETRIC);
     let start = cluster.gpus[0].pe.shmem_world().begin;
     let signal = Handle {
         offset: start,
@@ -103,6 +55,8 @@ fn a_signal_announces_what_every_block_has_put() {
         let [data, handles, numbers, rest] = memory.each_ref().map(DeviceMemory::address);
         let report = Pinned::<abi::ShmemReport>::new(gpu.pe.device()).unwrap();
         for (idx, (operation, modifier)) in OPERATIONS.into_iter().enumerate() {
+            // The wait and the get skip 40 bytes to the second `Numbers`, which name this PE. The
+            // wait skips 32 bytes to the signal's handle.
             let args = abi::ShmemArgs {
                 world: gpu.pe.shmem_world(),
                 state: rest,
