@@ -94,14 +94,20 @@ fn the_tables_quantise_every_bfloat16_as_the_arithmetic_does() {
                         .map(|bits| bf16::from_bits(bits ^ (bits / 3) << 15)),
                 );
             }
-            let [got, wanted] = [Isa::detect(), Isa::PORTABLE].map(|isa| {
+            let quantized = |isa| {
                 let mut out = vec![bf16::NAN; row.len()];
                 wire::round(isa, format, &row, &mut out);
                 let mut encoded = vec![0xff; format.encoded_bytes(row.len())];
                 wire::encode(isa, format, &row, &mut encoded);
                 (cast_slice::<_, u16>(&out).to_vec(), encoded)
-            });
-            assert!(got == wanted, "{format:?} below {largest:#x}");
+            };
+            let wanted = quantized(Isa::PORTABLE);
+            for isa in Isa::all().skip(1) {
+                assert!(
+                    quantized(isa) == wanted,
+                    "{format:?} below {largest:#x}, {isa:?}"
+                );
+            }
         }
     }
 }

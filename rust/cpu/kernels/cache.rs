@@ -63,7 +63,7 @@ pub fn prefetch(start: *const u8, num_bytes: usize) {
 pub unsafe fn stream(from: &[u8], to: &mut [u8]) {
     #[cfg(target_arch = "x86_64")]
     if is_x86_feature_detected!("avx") && from.len() == to.len() {
-        // SAFETY: the processor has AVX.
+        // SAFETY: the processor has AVX, and the caller has promised the fence.
         return unsafe { stream_with_avx(from, to) };
     }
     to.copy_from_slice(from);
@@ -78,9 +78,12 @@ pub fn fence() {
     };
 }
 
+/// # Safety
+///
+/// As for [`stream`].
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx")]
-fn stream_with_avx(from: &[u8], to: &mut [u8]) {
+unsafe fn stream_with_avx(from: &[u8], to: &mut [u8]) {
     use std::arch::x86_64::{__m256i, _mm256_stream_si256};
 
     let head_len = (to.as_ptr().addr().wrapping_neg() % LINE).min(to.len());

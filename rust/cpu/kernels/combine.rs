@@ -1,10 +1,12 @@
 //! Combine and the weight gradient: each rank reads the rows that its `slots` name.
 
+use super::cache::{self, Room};
 use super::element::{Element, Isa, Sum};
 use super::rows::{Encoding, Landing, Offer, Rows, part_of};
 use super::workers::Tasks;
-use super::{arithmetic, pages};
+use super::{arithmetic, pages, wire};
 use crate::Result;
+use crate::core::codec::Wire;
 use crate::core::config::Place;
 use crate::core::plan::Slot;
 use crate::core::tensor::cast;
@@ -27,10 +29,10 @@ impl<'a> Collector<'a> {
         out: &'a mut [E],
         tasks: &mut Tasks<'a>,
     ) {
-        let isa = Isa::detect();
+        let (isa, mut strips) = (Isa::detect(), Room::default());
         self.for_each_token(out, tasks, move |token, landings, out| {
             let terms = self.terms(token, weights, |_| true, landings)?;
-            arithmetic::weighted_sum(isa, &terms, out);
+            add_up(isa, &terms, &mut strips, out);
             Ok(())
         });
     }
@@ -45,6 +47,7 @@ impl<'a> Collector<'a> {
         tasks: &mut Tasks<'a>,
     ) {
         let (isa, mut sums, mut landing) = (Isa::detect(), Vec::new(), Landing::default());
+        let mut strips = Room::default();
         self.for_each_token(out, tasks, move |token, landings, out| {
             let mut ranks = Vec::with_capacity(self.top_k);
             for &[rank, row] in self.slots_of(token) {
@@ -56,7 +59,7 @@ impl<'a> Collector<'a> {
             sums.resize(len.max(sums.len()), E::zeroed());
             for (&rank, sum) in ranks.iter().zip(sums.chunks_exact_mut(self.row_len)) {
                 let terms = self.terms(token, weights, |there| there == rank, landings)?;
-                arithmetic::weighted_sum(isa, &terms, sum);
+                add_up(isa, &terms, &mut strips, sum);
                 // A row that came quantised is a sum that was made elsewhere.
                 let stored = part_of(self.group, rank as usize, 0)?.encoding;
                 if like.encoding != Encoding::Plain && stored == Encoding::Plain {
@@ -89,14 +92,14 @@ impl<'a> Collector<'a> {
         });
     }
 
-    /// The weight and the row of each term of a token, on the ranks for which `counts` holds.
+    /// The terms of a token, on the ranks for which `counts` holds.
     fn terms<'b, E: Element>(
         &'b self,
         token: usize,
         weights: Option<&[E::Sum]>,
         counts: impl Fn(i32) -> bool,
         landings: &'b mut [Landing],
-    ) -> Result<Vec<(E::Sum, &'b [E])>> {
+    ) -> Result<Vec<Term<'b, E>>> {
         let (slots, mut terms) = (self.slots_of(token), Vec::with_capacity(self.top_k));
         for (idx, landing) in landings.iter_mut().enumerate() {
             let weight = match weights {
@@ -105,19 +108,10 @@ impl<'a> Collector<'a> {
                 None if slots[..idx].contains(&slots[idx]) => continue,
                 None => E::Sum::ONE,
             };
-            self.prefetch(token * self.top_k + idx + 1);
-            terms.extend(self.row(slots[idx], landing)?.map(|row| (weight, row)));
+            let row = self.row(slots[idx], |rows, row| rows.read_unrounded(row, landing))?;
+            terms.extend(row.map(|(row, wire)| Term { weight, row, wire }));
         }
         Ok(terms)
-    }
-
-    /// Starts to fetch the row of the slot at this position among all slots.
-    fn prefetch(&self, position: usize) {
-        if let Some(&[rank @ 0..=i32::MAX, row @ 0..=i32::MAX]) = self.slots.get(position)
-            && let Ok(rows) = part_of(self.group, rank as usize, 0)
-        {
-            rows.prefetch(row as usize);
-        }
     }
 
     fn slots_of(&self, token: usize) -> &'a [Slot] {
@@ -132,29 +126,71 @@ impl<'a> Collector<'a> {
             let mut landing = Landing::default();
             for (idx, out) in (first_token * self.top_k..).zip(run) {
                 let token = &x[idx / self.top_k * self.row_len..][..self.row_len];
-                let row = self.row(self.slots[idx], &mut landing)?;
+                let row = self.row(self.slots[idx], |rows, row| {
+                    cast(rows.read(row, &mut landing)?)
+                })?;
                 *out = row.map_or(E::Sum::ZERO, |row| arithmetic::dot(isa, token, row));
             }
             Ok(())
         });
     }
 
-    /// The row of a slot, if it is kept.
-    fn row<'b, E: Element>(
-        &'b self,
+    /// What `read` makes of the row of a slot, if the slot is kept.
+    fn row<T>(
+        &self,
         [rank, row]: Slot,
-        landing: &'b mut Landing,
-    ) -> Result<Option<&'b [E]>> {
+        read: impl FnOnce(&'a Rows<'a>, usize) -> Result<T>,
+    ) -> Result<Option<T>> {
         if row < 0 {
             return Ok(None);
         }
-        let rows = part_of(self.group, rank as usize, 0);
-        let bytes = rows.and_then(|rows| rows.read(row as usize, landing));
-        let row = bytes.and_then(cast).map_err(|error| error.on(self.place))?;
-        Ok(Some(row))
+        let found = part_of(self.group, rank as usize, 0).and_then(|rows| read(rows, row as usize));
+        found.map(Some).map_err(|error| error.on(self.place))
     }
 
     fn bytes_per_token<E>(&self) -> usize {
         (1 + self.top_k) * self.row_len * size_of::<E>()
+    }
+}
+
+/// One term of a token's sum.
+struct Term<'a, E: Element> {
+    weight: E::Sum,
+    row: &'a [E],
+    /// The format that the row has yet to be rounded to.
+    wire: Option<Wire>,
+}
+
+/// Writes the sum of the terms.
+///
+/// Rows that need rounding take turns, a strip at a time. Memory then fetches all of them while one
+/// is being rounded, and the rounded strips stay in the L1 cache.
+fn add_up<E: Element>(isa: Isa, terms: &[Term<'_, E>], room: &mut Room, out: &mut [E]) {
+    if terms.iter().all(|term| term.wire.is_none()) {
+        let terms = Vec::from_iter(terms.iter().map(|term| (term.weight, term.row)));
+        return arithmetic::weighted_sum(isa, &terms, out);
+    }
+    // Both are whole blocks of every format. Without AVX-512, a call of `round` costs more to start.
+    let strip_len = if isa.is_avx512() { 256 } else { 1024 };
+    let strips = bytemuck::cast_slice_mut(room.take(terms.len() * strip_len * size_of::<E>()));
+    for term in terms {
+        cache::prefetch_from(&term.row[..strip_len.min(out.len())], 0);
+    }
+    for (idx, out) in out.chunks_mut(strip_len).enumerate() {
+        let rounded = terms
+            .iter()
+            .zip(strips.chunks_exact_mut(strip_len))
+            .map(|(term, strip)| {
+                let (row, strip) = (
+                    &term.row[idx * strip_len..][..out.len()],
+                    &mut strip[..out.len()],
+                );
+                let Some(format) = term.wire else {
+                    return (term.weight, row);
+                };
+                wire::round(isa, format, row, strip);
+                (term.weight, &*strip)
+            });
+        arithmetic::weighted_sum(isa, &Vec::from_iter(rounded), out);
     }
 }

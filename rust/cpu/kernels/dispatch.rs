@@ -104,8 +104,8 @@ impl<'a> Receiver<'a> {
     /// Calls `write` for each row in use with its token from array `part`, and pads the rest.
     ///
     /// Where reading a token is dear, because it is quantised or far from the cache, each task
-    /// takes many rows, in the order of their tokens, and so reads a token once. If `write`
-    /// `is_copy`, a token's first row may serve as the place where it is restored.
+    /// takes many rows, in the order of their tokens, and so reads a token once. `is_copy` says
+    /// that `write` only copies, so a token may be restored straight into the first of its rows.
     fn fill(
         self,
         part: usize,

@@ -82,6 +82,7 @@ impl Isa {
             // The processors that lack VBMI2 slow their clock for 512-bit vectors.
             let is_wide = is_x86_feature_detected!("avx512bw")
                 && is_x86_feature_detected!("avx512vl")
+                && is_x86_feature_detected!("avx512vbmi")
                 && is_x86_feature_detected!("avx512vbmi2");
             return Self(if is_wide { Level::Avx512 } else { Level::Avx2 });
         }
@@ -92,6 +93,12 @@ impl Isa {
     pub fn all() -> impl Iterator<Item = Self> {
         let levels = [Level::Portable, Level::Avx2, Level::Avx512].into_iter();
         levels.filter(|&level| level <= Self::detect().0).map(Self)
+    }
+
+    /// Whether it is AVX-512 with VBMI, which has 32 vector registers of 64 bytes.
+    #[inline(always)]
+    pub fn is_avx512(self) -> bool {
+        self.0 == Level::Avx512
     }
 
     /// Its name, for reports.

@@ -2,15 +2,15 @@
 
 use std::borrow::Cow;
 
-use super::element::Isa;
+use super::element::{Element, Isa};
 use super::workers::Tasks;
 use super::{cache, wire};
-use crate::core::codec::Codec;
+use crate::core::codec::{Codec, Wire};
 use crate::core::tensor::{Float, Tensor, cast, cast_mut};
 use crate::{Error, Result, with_element};
 
 /// A copy of this size for another process has left the cache by the time that it is read.
-const STREAMED_BYTES: usize = 4 << 20;
+const STREAMED_PARCEL_BYTES: usize = 4 << 20;
 
 /// The arrays that the other ranks of a group read from one rank.
 pub type Offer<'a> = Vec<Rows<'a>>;
@@ -95,7 +95,8 @@ impl<'a> Rows<'a> {
     /// Adds the tasks that [send](Self::send) the rows with these `numbers` to `out`, in turn.
     pub fn send_all(self, numbers: &'a [u32], out: &'a mut [u8], tasks: &mut Tasks<'a>) {
         let stride = self.sent_row_bytes();
-        let is_large = out.len() >= STREAMED_BYTES && stride >= cache::MIN_STREAMED_ROW_BYTES;
+        let is_large =
+            out.len() >= STREAMED_PARCEL_BYTES && stride >= cache::MIN_STREAMED_ROW_BYTES;
         tasks.push_rows(out, stride, self.row_bytes, move |first, run| {
             for (&row, out) in numbers[first..].iter().zip(run.chunks_exact_mut(stride)) {
                 match is_large && self.encoding == Encoding::Plain {
@@ -131,6 +132,18 @@ impl<'a> Rows<'a> {
         Ok(row)
     }
 
+    /// The same, but a row that has only to be rounded is left as it is, and comes with its format.
+    pub(super) fn read_unrounded<'b, E: Element>(
+        &'b self,
+        idx: usize,
+        landing: &'b mut Landing,
+    ) -> Result<(&'b [E], Option<Wire>)> {
+        Ok(match self.encoding {
+            Encoding::Pending(Codec::Wire(wire), _) => (cast(self.stored(idx)?)?, Some(wire)),
+            _ => (cast(self.read(idx, landing)?)?, None),
+        })
+    }
+
     /// Writes a row as it arrives. `encoded` is room for its codes.
     pub(super) fn read_into(
         &self,
@@ -158,16 +171,6 @@ impl<'a> Rows<'a> {
             }
         });
         Ok(())
-    }
-
-    /// Starts to fetch the beginning of a row that is to be quantised as it is read.
-    pub(super) fn prefetch(&self, idx: usize) {
-        if let (Encoding::Pending(..), Some(start)) =
-            (self.encoding, idx.checked_mul(self.row_bytes))
-        {
-            let num_bytes = self.row_bytes.min(cache::LONG_PREFETCH_BYTES);
-            cache::prefetch(self.bytes.as_ptr().wrapping_add(start), num_bytes);
-        }
     }
 
     /// A row as it is stored.

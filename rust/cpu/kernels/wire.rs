@@ -3,12 +3,16 @@
 //! The loops work on magnitudes, and put the signs back at the end. Like the rest of the
 //! arithmetic, each is written once and compiled for each [`Isa`].
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use half::bf16;
+#[cfg(target_arch = "x86_64")]
+use {
+    super::{element::is_bf16, lookup},
+    bytemuck::{cast_slice, cast_slice_mut},
+    half::bf16,
+};
 
 use super::arithmetic::for_tiles;
 use super::cache;
-use super::element::{Element, Isa, Sum, is_bf16};
+use super::element::{Element, Isa, Sum};
 use super::workers::Tasks;
 use crate::core::codec::Wire;
 use crate::core::tensor::{Tensor, TensorMut, cast};
@@ -79,13 +83,19 @@ pub fn round<E: Element>(isa: Isa, wire: Wire, row: &[E], out: &mut [E]) {
     #[cfg(target_arch = "x86_64")]
     if can_look_up::<E>(isa) {
         let exact = |row: &[bf16], out: &mut [bf16]| compute_rounded(isa, wire, row, out);
-        // SAFETY: `can_look_up` has seen that the processor has AVX2.
-        return unsafe { super::lookup::round(wire, cast_slice(row), cast_slice_mut(out), &exact) };
+        let (row, out) = (cast_slice(row), cast_slice_mut(out));
+        return match isa.is_avx512() {
+            // SAFETY: that instruction set is only made for a processor with these features.
+            true => unsafe { lookup::avx512::round(wire, row, out, &exact) },
+            // SAFETY: `can_look_up` has seen that the processor has AVX2.
+            false => unsafe { lookup::round(wire, row, out, &exact) },
+        };
     }
     compute_rounded(isa, wire, row, out);
 }
 
 /// Whether tables can serve. Every instruction set but the portable one has AVX2.
+#[cfg(target_arch = "x86_64")]
 fn can_look_up<E: Element>(isa: Isa) -> bool {
     is_bf16::<E>() && isa != Isa::PORTABLE
 }
@@ -142,7 +152,7 @@ fn encode_apart<E: Element>(isa: Isa, wire: Wire, row: &[E], codes: &mut [u8], s
             compute_encoded(isa, wire, row, codes, scales)
         };
         // SAFETY: `can_look_up` has seen that the processor has AVX2.
-        return unsafe { super::lookup::encode(wire, cast_slice(row), codes, scales, &exact) };
+        return unsafe { lookup::encode(wire, cast_slice(row), codes, scales, &exact) };
     }
     compute_encoded(isa, wire, row, codes, scales);
 }

@@ -1,9 +1,10 @@
 //! Quantises bfloat16 rows by table, in a third of the time that arithmetic takes.
 //!
 //! Byte shuffles look up the [`stairs`] for 32 values at once. Blocks that the tables do not cover
-//! are rare, and go to the arithmetic.
+//! are rare, and go to the arithmetic. The loops here are for AVX2, and [`avx512`] has its own.
 
-mod groups;
+mod avx2;
+pub mod avx512;
 mod stairs;
 
 use std::ops::Range;
@@ -11,8 +12,8 @@ use std::ops::Range;
 use bytemuck::{cast_slice, cast_slice_mut};
 use half::bf16;
 
-use self::groups::{
-    Group, Span, encode_4_bits, encode_8_bits, extremes, mend, round_4_bits, round_fp8, round_mxfp8,
+use self::avx2::{
+    Pair, Span, encode_4_bits, encode_8_bits, extremes, mend, round_4_bits, round_fp8, round_mxfp8,
 };
 use self::stairs::tables;
 use super::cache;
@@ -32,8 +33,8 @@ pub fn round(wire: Wire, row: &[bf16], out: &mut [bf16], exact: &dyn Fn(&[bf16],
     let rest = match wire {
         Wire::Fp8 => each_block::<4>(row, |at, block, span| {
             let (stairs, out) = (span.stairs(tables), &mut out[at]);
-            for (&group, out) in block.iter().zip(cast_slice_mut(out)) {
-                *out = round_fp8(stairs, group);
+            for (&pair, out) in block.iter().zip(cast_slice_mut(out)) {
+                *out = round_fp8(stairs, pair);
             }
             if !(span.is_normal() || mend(block, span, cast_slice_mut(out))) {
                 exact(cast_slice(block), out);
@@ -71,8 +72,8 @@ pub fn encode(wire: Wire, row: &[bf16], codes: &mut [u8], scales: &mut [u8], exa
                     return exact(&row[at], codes, scale);
                 }
                 $wire.write_scale($wire.scale(bf16::from_bits(span.largest).widen()), scale);
-                for (&group, out) in block.iter().zip(cast_slice_mut(codes)) {
-                    *out = $encode(span.stairs(tables), group, span);
+                for (&pair, out) in block.iter().zip(cast_slice_mut(codes)) {
+                    *out = $encode(span.stairs(tables), pair, span);
                 }
             })
         };
@@ -90,15 +91,15 @@ pub fn encode(wire: Wire, row: &[bf16], codes: &mut [u8], scales: &mut [u8], exa
     );
 }
 
-/// Calls `visit` with the place in the row of each whole block of `N` groups, the block and its
+/// Calls `visit` with the place in the row of each whole block of `N` pairs, the block and its
 /// span. It gives the place where the rest of the row begins.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn each_block<const N: usize>(
     row: &[bf16],
-    mut visit: impl FnMut(Range<usize>, &[Group; N], Span),
+    mut visit: impl FnMut(Range<usize>, &[Pair; N], Span),
 ) -> usize {
-    let (blocks, len): (&[[Group; N]], _) = (row.as_chunks().0.as_chunks().0.as_chunks().0, 32 * N);
+    let (blocks, len): (&[[Pair; N]], _) = (row.as_chunks().0.as_chunks().0.as_chunks().0, 32 * N);
     let mut start = 0;
     for run in blocks.chunks(RUN_LEN / len) {
         // These come first, so that no lookup waits for its table.

@@ -4,8 +4,11 @@
 //! seven mantissa bits of its block's largest magnitude, and on how far below that it lies. For each
 //! such mantissa the result is a staircase with few steps. The tables are made by running the
 //! arithmetic, so the bits are the same.
+//!
+//! The *depth* of a value is how much less its bits are than those of the largest magnitude.
 
 use std::array;
+use std::ops::Range;
 use std::sync::OnceLock;
 
 use half::bf16;
@@ -13,21 +16,27 @@ use half::bf16;
 use crate::core::codec::Wire;
 use crate::cpu::kernels::element::Element;
 
-/// What the bits of a bfloat16 gain when it doubles.
+/// What the bits of a bfloat16 gain when it doubles. A binade is the values with one exponent.
 pub const BINADE: u16 = 128;
-/// In 4 bits, a value's depth below the largest times this has its bucket in the high byte.
+/// The largest magnitudes for which nothing underflows or overflows.
+pub const USUAL: Range<u16> = 32 * BINADE..240 * BINADE;
+/// In 8 bits, a value within this of the largest is normal, so it rounds alike in every binade.
+pub const NORMAL_DEPTH: u16 = 14 * BINADE;
+/// In 4 bits, a value this far below the largest rounds to zero.
+pub const ZERO_DEPTH: u16 = 680;
+/// In 4 bits, a value's depth below the largest times this has its bin in the high byte.
 pub const STRETCH: u16 = 6;
 
-/// A staircase over 16 buckets, none of which holds more than one edge.
+/// A staircase over 16 bins, none of which holds more than one edge.
 ///
-/// In 8 bits it spans the binade that lies two below the largest magnitude's, and a bucket is eight
+/// In 8 bits it spans the binade that lies two below the largest magnitude's, and a bin is eight
 /// mantissas. In 4 bits it runs down from the largest magnitude to zero.
 #[derive(Clone, Copy, Default)]
 #[repr(align(16))]
 pub struct Stairs {
     /// In 8 bits, the first holds what to add to a mantissa so that an eighth of the sum is its
     /// step. In 4 bits, it holds the step after the edge, and the second the last place before it.
-    pub buckets: [[u8; 16]; 2],
+    pub bins: [[u8; 16]; 2],
     /// The low and the high byte of each step's result. In 8 bits that is its height above the
     /// binade's first value, and in 4 bits its depth below twice the largest magnitude.
     pub results: [[u8; 16]; 2],
@@ -44,16 +53,35 @@ pub fn tables(wire: Wire) -> &'static Tables {
     TABLES[wire as usize].get_or_init(|| {
         array::from_fn(|mantissa| {
             let largest = bf16::ONE.to_bits() + mantissa as u16;
-            let (format, value) = (wire.format(), |bits| bf16::from_bits(bits).widen());
-            let scale = wire.scale(value(largest));
-            let code = |bits| format.encode(value(bits) / scale);
-            let result = |bits| bf16::narrow(format.restore(code(bits), scale)).to_bits();
-            match format.bits {
+            let code = |bits| quantized(wire, largest, bits).0;
+            let result = |bits| restored(wire, largest, bits);
+            match wire.format().bits {
                 8 => Stairs::of_8_bits(code, result),
                 _ => Stairs::of_4_bits(largest, code, result),
             }
         })
     })
+}
+
+/// The code and the scale of a bfloat16 in a block with this largest magnitude. Both are given as bits.
+fn quantized(wire: Wire, largest: u16, bits: u16) -> (u8, f32) {
+    let value = |bits| bf16::from_bits(bits).widen();
+    let scale = wire.scale(value(largest));
+    (wire.format().encode(value(bits) / scale), scale)
+}
+
+/// The bits with which that bfloat16 arrives.
+pub fn restored(wire: Wire, largest: u16, bits: u16) -> u16 {
+    let (code, scale) = quantized(wire, largest, bits);
+    bf16::narrow(wire.format().restore(code, scale)).to_bits()
+}
+
+/// What a saturating subtraction must take from twice the largest magnitude to leave `bits`.
+pub fn depth_below_twice(largest: u16, bits: u16) -> u16 {
+    match bits {
+        0 => u16::MAX,
+        _ => largest + BINADE - bits,
+    }
 }
 
 impl Stairs {
@@ -66,9 +94,9 @@ impl Stairs {
         for mantissa in 0..BINADE {
             let step = code(base + mantissa) - stairs.code;
             stairs.set(step, result(base + mantissa).wrapping_sub(base));
-            // The last mantissa on a bucket's first step is taken to the end of that step's eight.
+            // The last mantissa on a bin's first step is taken to the end of that step's eight.
             if code(base + mantissa) == code(base + mantissa / 8 * 8) {
-                stairs.buckets[0][usize::from(mantissa / 8)] =
+                stairs.bins[0][usize::from(mantissa / 8)] =
                     (8 * step + 7).wrapping_sub(mantissa as u8);
             }
         }
@@ -81,18 +109,12 @@ impl Stairs {
             ..Self::default()
         };
         for depth in 0..(16 * 256_u16).div_ceil(STRETCH) {
-            let (bits, [place, bucket]) = (largest - depth, (depth * STRETCH).to_le_bytes());
+            let (bits, [place, bin]) = (largest - depth, (depth * STRETCH).to_le_bytes());
             let step = stairs.code - code(bits);
-            // The subtraction saturates, so the greatest depth gives zero.
-            let drop = if result(bits) == 0 {
-                u16::MAX
-            } else {
-                largest + BINADE - result(bits)
-            };
-            stairs.set(step, drop);
-            if code(bits) == code(largest - (256 * u16::from(bucket)).div_ceil(STRETCH)) {
-                stairs.buckets[0][usize::from(bucket)] = step + 1;
-                stairs.buckets[1][usize::from(bucket)] = place;
+            stairs.set(step, depth_below_twice(largest, result(bits)));
+            if code(bits) == code(largest - (256 * u16::from(bin)).div_ceil(STRETCH)) {
+                stairs.bins[0][usize::from(bin)] = step + 1;
+                stairs.bins[1][usize::from(bin)] = place;
             }
         }
         stairs

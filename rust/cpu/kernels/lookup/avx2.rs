@@ -1,22 +1,14 @@
-//! What the lookups do to one group of 32 values, in AVX2.
+//! What the lookups do to a pair of vectors, in AVX2.
 
 use std::arch::x86_64::*;
-use std::ops::Range;
 
 use bytemuck::cast;
 use half::bf16;
 
-use super::stairs::{BINADE, STRETCH, Stairs, Tables};
-
-/// The largest magnitudes for which nothing underflows or overflows.
-const USUAL: Range<u16> = 32 * BINADE..240 * BINADE;
-/// In 8 bits, a value within this of the largest is normal, so it rounds alike in every binade.
-const NORMAL_DEPTH: u16 = 14 * BINADE;
-/// In 4 bits, a value this far below the largest rounds to zero.
-const ZERO_DEPTH: u16 = 680;
+use super::stairs::{BINADE, NORMAL_DEPTH, STRETCH, Stairs, Tables, USUAL, ZERO_DEPTH};
 
 /// 32 values, in two vectors.
-pub type Group = [[bf16; 16]; 2];
+pub type Pair = [[bf16; 16]; 2];
 
 /// The bits of a block's largest and least magnitudes.
 #[derive(Clone, Copy)]
@@ -26,6 +18,7 @@ pub struct Span {
 }
 
 impl Span {
+    /// Whether nothing in the block underflows or overflows.
     pub fn is_usual(self) -> bool {
         USUAL.contains(&self.largest)
     }
@@ -35,6 +28,7 @@ impl Span {
         self.is_usual() && self.largest - self.least <= NORMAL_DEPTH
     }
 
+    /// The staircase of the block.
     pub fn stairs(self, tables: &Tables) -> &Stairs {
         &tables[usize::from(self.largest % BINADE)]
     }
@@ -43,7 +37,7 @@ impl Span {
 /// The largest and the least magnitude in each of up to eight blocks.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn extremes<const N: usize>(blocks: &[[Group; N]]) -> ([u16; 8], [u16; 8]) {
+pub fn extremes<const N: usize>(blocks: &[[Pair; N]]) -> ([u16; 8], [u16; 8]) {
     let [mut most, mut least] = [[words(0); 8]; 2];
     for (idx, block) in blocks.iter().enumerate().take(8) {
         let first = magnitudes(block[0][0]);
@@ -87,14 +81,14 @@ fn steps_in_8_bits(stairs: &Stairs, low_bytes: __m256i) -> __m256i {
     let eighths = |x| _mm256_and_si256(_mm256_srli_epi16::<3>(x), words(0x0f0f));
     eighths(_mm256_add_epi8(
         low_bytes,
-        look_up(stairs.buckets[0], eighths(low_bytes)),
+        look_up(stairs.bins[0], eighths(low_bytes)),
     ))
 }
 
 /// Adds to each value what its mantissa calls for, as if all were normal.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn round_fp8(stairs: &Stairs, [a, b]: Group) -> Group {
+pub fn round_fp8(stairs: &Stairs, [a, b]: Pair) -> Pair {
     let (a, b) = (cast(a), cast(b));
     let low_bytes = _mm256_blendv_epi8(a, _mm256_slli_epi16::<8>(b), words(0xff00));
     let results = look_up(stairs.results[0], steps_in_8_bits(stairs, low_bytes));
@@ -111,7 +105,7 @@ pub fn round_fp8(stairs: &Stairs, [a, b]: Group) -> Group {
 /// With a scale that is a power of two, a normal value only loses four bits of its mantissa.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn round_mxfp8([a, b]: Group, span: Span) -> Group {
+pub fn round_mxfp8([a, b]: Pair, span: Span) -> Pair {
     // 448 is 1.75 times a power of two.
     let cap = words(span.largest & 0x7f80 | 0x60);
     let rounded = |x| {
@@ -131,7 +125,7 @@ pub fn round_mxfp8([a, b]: Group, span: Span) -> Group {
 /// gives false if that does not make the block right.
 #[inline(never)]
 #[target_feature(enable = "avx2")]
-pub fn mend(block: &[Group], span: Span, out: &mut [Group]) -> bool {
+pub fn mend(block: &[Pair], span: Span, out: &mut [Pair]) -> bool {
     let (floor, mut too_small) = (words(span.largest.wrapping_sub(NORMAL_DEPTH)), words(0));
     for (&x, out) in block.as_flattened().iter().zip(out.as_flattened_mut()) {
         let is_zero = _mm256_cmpeq_epi16(magnitudes(x), words(0));
@@ -145,7 +139,7 @@ pub fn mend(block: &[Group], span: Span, out: &mut [Group]) -> bool {
 /// A code grows by one with each step, and by eight with each binade.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn encode_8_bits(stairs: &Stairs, [a, b]: Group, span: Span) -> [u8; 32] {
+pub fn encode_8_bits(stairs: &Stairs, [a, b]: Pair, span: Span) -> [u8; 32] {
     let (a, b) = (cast(a), cast(b));
     let steps = steps_in_8_bits(stairs, low_bytes(a, b));
     let binades = low_bytes(_mm256_srli_epi16::<4>(a), _mm256_srli_epi16::<4>(b));
@@ -166,25 +160,26 @@ pub fn encode_8_bits(stairs: &Stairs, [a, b]: Group, span: Span) -> [u8; 32] {
 /// In 4 bits, the step of each value by its depth below the largest, in the order of [`low_bytes`].
 #[inline]
 #[target_feature(enable = "avx2")]
-fn steps_in_4_bits(stairs: &Stairs, [a, b]: Group, span: Span) -> __m256i {
+fn steps_in_4_bits(stairs: &Stairs, [a, b]: Pair, span: Span) -> __m256i {
     let stretched = |x| {
         let depth = _mm256_sub_epi16(words(span.largest), magnitudes(x));
         _mm256_mullo_epi16(_mm256_min_epu16(depth, words(ZERO_DEPTH)), words(STRETCH))
     };
     let (a, b) = (stretched(a), stretched(b));
-    let buckets = _mm256_packus_epi16(_mm256_srli_epi16::<8>(a), _mm256_srli_epi16::<8>(b));
-    let [steps, edges] = stairs.buckets;
-    let past_the_edge = _mm256_subs_epu8(low_bytes(a, b), look_up(edges, buckets));
+    let bins = _mm256_packus_epi16(_mm256_srli_epi16::<8>(a), _mm256_srli_epi16::<8>(b));
+    let [steps, edges] = stairs.bins;
+    let past_the_edge = _mm256_subs_epu8(low_bytes(a, b), look_up(edges, bins));
     _mm256_add_epi8(
-        look_up(steps, buckets),
+        look_up(steps, bins),
         _mm256_cmpeq_epi8(past_the_edge, words(0)),
     )
 }
 
+/// Gives each value the result of its step.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn round_4_bits(stairs: &Stairs, group: Group, span: Span) -> Group {
-    let steps = steps_in_4_bits(stairs, group, span);
+pub fn round_4_bits(stairs: &Stairs, pair: Pair, span: Span) -> Pair {
+    let steps = steps_in_4_bits(stairs, pair, span);
     let (low, high) = (
         look_up(stairs.results[0], steps),
         look_up(stairs.results[1], steps),
@@ -195,20 +190,20 @@ pub fn round_4_bits(stairs: &Stairs, group: Group, span: Span) -> Group {
         cast(_mm256_or_si256(_mm256_subs_epu16(top, drop), signs))
     };
     [
-        signed(group[0], _mm256_unpacklo_epi8(low, high)),
-        signed(group[1], _mm256_unpackhi_epi8(low, high)),
+        signed(pair[0], _mm256_unpacklo_epi8(low, high)),
+        signed(pair[1], _mm256_unpackhi_epi8(low, high)),
     ]
 }
 
 /// A code shrinks by one with each step.
 #[inline]
 #[target_feature(enable = "avx2")]
-pub fn encode_4_bits(stairs: &Stairs, group: Group, span: Span) -> [u8; 16] {
+pub fn encode_4_bits(stairs: &Stairs, pair: Pair, span: Span) -> [u8; 16] {
     let codes = _mm256_sub_epi8(
         _mm256_set1_epi8(stairs.code as i8),
-        steps_in_4_bits(stairs, group, span),
+        steps_in_4_bits(stairs, pair, span),
     );
-    let signs = _mm256_srli_epi16::<4>(_mm256_packs_epi16(cast(group[0]), cast(group[1])));
+    let signs = _mm256_srli_epi16::<4>(_mm256_packs_epi16(cast(pair[0]), cast(pair[1])));
     let codes = _mm256_or_si256(codes, _mm256_and_si256(signs, words(0x0808)));
     let pairs = _mm256_maddubs_epi16(codes, words(0x1001));
     let bytes = _mm256_packus_epi16(pairs, pairs);
