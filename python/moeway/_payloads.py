@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from moeway import _checks, _primitives, _quantized
 from moeway._config import FLOATS, Config, accumulator
 from moeway._formats import FORMATS
+from moeway._jax import keys
 from moeway._jax.compat import keeping_types, unify, usual_promotion, varying_axes
 from moeway._quantized import Quantized, is_quantized, values_of
 
@@ -114,13 +115,6 @@ def bind(
 
 
 def _copy_arrays(config: Config, tables: Tables, arrays: list[jax.Array]) -> list[jax.Array]:
-    data = [jax.random.key_data(x) if _is_key(x) else x for x in arrays]
+    data = list(map(keys.unwrap, arrays))
     rows = bind(_primitives.dispatch_p, config, tables, None, data) if data else []
-    return [
-        jax.random.wrap_key_data(got, impl=jax.random.key_impl(x)) if _is_key(x) else got
-        for x, got in zip(arrays, rows, strict=True)
-    ]
-
-
-def _is_key(x: jax.Array) -> bool:
-    return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return [keys.wrap_like(x, got) for x, got in zip(arrays, rows, strict=True)]

@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from moeway import _specs
-from moeway._jax import compat, tags
+from moeway._jax import compat, keys, tags
 from moeway._specs import AnyMesh, Axes, Entries
 
 
@@ -50,11 +50,9 @@ def place(
 
 def _pad(x: jax.Array, missing: Sequence[int], fill: int) -> jax.Array:
     # JAX cannot lower the padding of PRNG keys.
-    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        data = _pad(jax.random.key_data(x), missing, fill)
-        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-    widths = [(0, size) for size in missing] + [(0, 0)] * (x.ndim - len(missing))
-    return jnp.pad(x, widths, constant_values=jnp.asarray(fill, x.dtype))
+    data = keys.unwrap(x)
+    widths = [(0, size) for size in missing] + [(0, 0)] * (data.ndim - len(missing))
+    return keys.wrap_like(x, jnp.pad(data, widths, constant_values=jnp.asarray(fill, data.dtype)))
 
 
 def unpad(x: jax.Array, missing: Sequence[int], entries: Entries, mesh: AnyMesh) -> jax.Array:
