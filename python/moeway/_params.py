@@ -108,7 +108,7 @@ class Params:
                 )
             return None
         dim = param.entries.index(axes)
-        if is_quantized(value) and 0 <= value.ndim + value.axis - dim < value._span:
+        if is_quantized(value) and dim in _quantized.blocked_axes(value):
             raise ValueError(
                 f"{param.name} shares scales between experts, so they cannot be lent one by one; "
                 f"quantise it along another axis than {dim}"

@@ -30,7 +30,7 @@ def flatten(
         label = f"{name}{jax.tree_util.keystr(path)}"
         leaf = (_quantized.checked if is_quantized(leaf) else _checks.array)(label, leaf)
         _checks.rows(label, values_of(leaf), num_rows, meaning, num_rows_after)
-        if isinstance(leaf, Quantized) and leaf.ndim + leaf.axis < leaf._span:
+        if isinstance(leaf, Quantized) and 0 in _quantized.blocked_axes(leaf):
             raise ValueError(f"{label} is quantised along its first axis, whose rows travel apart")
         if weighted:
             _checks.summable(f"with weights, {label}", leaf)

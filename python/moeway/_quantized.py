@@ -121,7 +121,7 @@ def quantize(x: jax.Array, format: Format, axis: int = -1) -> Quantized:
     _checks.option("format", format, Format)
     axis = _from_the_end(axis, x.shape)
     x = tags.to_varying(x, tags.of(x).reduced)
-    values, scales = _as_if_not_reduced(_encode, jax.lax.stop_gradient(x), format, axis)
+    values, scales = _encode_keeping_tag(jax.lax.stop_gradient(x), format, axis)
     carrier = carrier_of(x) if isinstance(x, jax.core.Tracer) else None
     return Quantized(values, scales, format, axis, x.dtype, carrier)
 
@@ -134,6 +134,12 @@ def is_quantized(value: Any) -> bool:
 def values_of(x: jax.Array | Quantized) -> jax.Array:
     """The values of a `Quantized`, or a plain array itself."""
     return x.values if isinstance(x, Quantized) else x
+
+
+def blocked_axes(value: Quantized) -> range:
+    """The axes, counted from the first, along which values share a scale."""
+    end = value.ndim + value.axis + 1
+    return range(end - value._span, end)
 
 
 def checked(name: str, value: Quantized) -> Quantized:
@@ -188,16 +194,17 @@ def _warn_of_no_gradient(primals: Any, tangents: Any) -> tuple[jax.Array, Any]:
 _encode = jax.jit(kernels.encode, static_argnums=(1, 2), inline=True)
 
 
-def _as_if_not_reduced(fn: Any, x: jax.Array, *options: Any) -> list[jax.Array]:
-    """`fn(x, *options)`. Few of JAX's operations take a reduced array, so the tag goes around."""
+def _encode_keeping_tag(x: jax.Array, format: Format, axis: int) -> list[jax.Array]:
+    """The values and the scales. Few of JAX's operations take an array that is reduced along
+    explicit axes, so that tag is taken off `x` and put back on the results."""
 
     def retag(x: jax.Array, reduced: frozenset[str]) -> jax.Array:
         sharding = jax.typeof(x).sharding
         return jax.sharding.reshard(x, sharding.update(spec=sharding.spec.update(reduced=reduced)))
 
     if not (reduced := jax.typeof(x).sharding.spec.reduced):
-        return fn(x, *options)
-    return [retag(result, reduced) for result in fn(retag(x, frozenset()), *options)]
+        return _encode(x, format, axis)
+    return [retag(result, reduced) for result in _encode(retag(x, frozenset()), format, axis)]
 
 
 def _from_the_end(axis: Any, shape: tuple[int, ...]) -> int:

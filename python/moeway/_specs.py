@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from moeway._formats import FORMATS
 from moeway._jax import private
 from moeway._jax.compat import partitions
-from moeway._quantized import Quantized
+from moeway._quantized import Quantized, blocked_axes
 from moeway._warn import warn
 
 Axes = tuple[str, ...]
@@ -106,14 +106,14 @@ def of_arrays(name: str, value: Any, entries: Entries, mesh: AnyMesh) -> list[En
     if not isinstance(value, Quantized):
         return [entries]
     of_scales = entries + [()] * (value.ndim - len(entries))
-    last = value.ndim + value.axis
-    blocked = slice(last + 1 - value._span, last + 1)
-    length, parts = FORMATS[value.format].length, size_of(names_in(of_scales[blocked]), mesh)
-    if parts > 1 and length and (value._span > 1 or value.shape[last] % (parts * length)):
+    axes = blocked_axes(value)
+    blocked, last = slice(axes.start, axes.stop), axes[-1]
+    length, num_parts = FORMATS[value.format].length, size_of(names_in(of_scales[blocked]), mesh)
+    if num_parts > 1 and length and (value._span > 1 or value.shape[last] % (num_parts * length)):
         raise ValueError(
             f"{name} has a scale for each {length} values along axis {last}, and {P(*entries)} "
-            f"cuts those {value.shape[last]} values into {parts} parts, inside a block; quantise "
-            "it along another axis, or split another"
+            f"cuts those {value.shape[last]} values into {num_parts} parts, inside a block; "
+            "quantise it along another axis, or split another"
         )
     if length is None or value._span > 1:
         of_scales[blocked] = [()]

@@ -75,7 +75,7 @@ class Tokens:
         leaf = _quantized.checked(name, leaf) if is_quantized(leaf) else _checks.array(name, leaf)
         if leaf.shape[: len(self._shape)] != self._shape:
             raise ValueError(f"{name} has shape {leaf.shape}, but expert_ids has {self._ids.shape}")
-        if is_quantized(leaf) and leaf.ndim + leaf.axis + 1 - leaf._span < len(self._shape):
+        if is_quantized(leaf) and _quantized.blocked_axes(leaf).start < len(self._shape):
             raise ValueError(
                 f"{name} shares scales between tokens, which travel apart; quantise it along an "
                 "axis of a token's values, such as -1"
