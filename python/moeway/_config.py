@@ -59,6 +59,12 @@ class Config:
         return self.num_spares + self.num_placed > 0
 
     @property
+    def trims(self) -> bool:
+        """Whether an overflow drops rows fairly. One that is flagged and not raised does so too."""
+        is_flagged = self.on_overflow == "error" and self.on_error == "flag"
+        return self.on_overflow == "trim" or is_flagged
+
+    @property
     def num_queues(self) -> int:
         """What tokens are sorted by: the experts, or the ranks in the rank layout."""
         return self.num_experts if self.layout == "expert" else self.num_ranks

@@ -19,6 +19,7 @@ from moeway import _primitives
 from moeway._backends import lowering
 from moeway._backends.cpu import exchange as cpu
 from moeway._backends.cpu import overlap as cpu_overlap
+from moeway._backends.device import all_axes_are_manual
 from moeway._config import Config
 from moeway._jax import phases, private
 from moeway._jax.compat import usual_promotion, with_all_manual_axes
@@ -99,10 +100,9 @@ def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
 
     arrange: Arrangement = functools.partial(_in_two_phases, begin_of)
     order = phases.split(region.jaxpr, lambda eqn: begin_of(eqn) is not None, _may_end_the_launch)
-    # In one process the cores do the copying, so there is no wait to hide. Along an axis that is
-    # not manual, XLA would gather the operands of the calls that keep the order.
-    mesh = jax.sharding.get_abstract_mesh()
-    if not order.calls and jax.process_count() > 1 and len(mesh.manual_axes) == len(mesh.shape):
+    # In one process the cores do the copying, so there is no wait to hide. Between processes the
+    # order is kept by custom calls, which need every axis to be manual.
+    if not order.calls and jax.process_count() > 1 and all_axes_are_manual():
         arrange = cpu_overlap.run
         order = phases.split(region.jaxpr, waits_for_processes, _holds_a_verb)
     if not order.calls or not order.work:

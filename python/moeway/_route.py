@@ -111,19 +111,26 @@ def route(
     operands = [ids]
     if placement is not None:
         operands.append(_checks.placement(placement, num_ranks, num_experts))
-    if priority is not None:
-        if in_rounds or (on_overflow != "trim" and (on_overflow, on_error) != ("error", "flag")):
-            raise ValueError('priority orders the rows that are trimmed; pass on_overflow="trim"')
-        operands.append(_priority_keys(_checks.per_slot("priority", priority, ids.shape)))
-
     config = Config(
-        *(axis_names, num_ranks, num_experts, 0, alignment, layout, on_overflow, backend),
+        axis_names=axis_names,
+        num_ranks=num_ranks,
+        num_experts=num_experts,
+        capacity=0,  # It is chosen below, from the other fields.
+        alignment=alignment,
+        layout=layout,
+        on_overflow=on_overflow,
+        backend=backend,
         num_spares=spares,
         num_placed=0 if placement is None else operands[1].shape[1],
         prioritised=priority is not None,
         on_error=on_error,
         rounding=rounding,
     )
+    if priority is not None:
+        if in_rounds or not config.trims:
+            raise ValueError('priority orders the rows that are trimmed; pass on_overflow="trim"')
+        operands.append(_priority_keys(_checks.per_slot("priority", priority, ids.shape)))
+
     choose = _capacity.choose_rounds if in_rounds else _capacity.choose
     config = choose(config, (ids.shape[0], ids.shape[1]), capacity, capacity_factor)
     results = _primitives.route_p.bind(*unify(operands, axis_names), config=config)

@@ -66,12 +66,19 @@ def per_device(
             return [_repack(x, result.dtype) for x, result in zip(got, results, strict=True)]
 
         # Left to XLA, devices along the other axes would all claim the same place.
-        if len(mesh.manual_axes) < len(mesh.axis_names):
+        if not all_axes_are_manual():
             on_device = jax.shard_map(on_device, in_specs=P(), out_specs=P(), check_vma=False)
         with all_axes_in_types():
             return on_device(*operands)
 
     return implementation
+
+
+def all_axes_are_manual() -> bool:
+    """Whether `shard_map` has taken every mesh axis. XLA cannot partition a custom call, so along
+    any other axis it would gather the operands."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return len(mesh.manual_axes) == len(mesh.axis_names)
 
 
 def place_of(config: Config) -> jax.Array:

@@ -70,8 +70,7 @@ def natively(
         if isinstance(x, Quantized):
             blocks[name] = block_of(x)
             scales.append(x.scales)
-    written = dtype if dtype in FLOATS else accumulator(dtype)
-    result = jax.ShapeDtypeStruct(result_shape(sizes, left, right, gives), written)
+    result = jax.ShapeDtypeStruct(result_shape(sizes, left, right, gives), _written(dtype))
     arrays = sizes, values_of(left), values_of(right), *scales
     (out,) = custom_call(
         "moeway_grouped_product",
@@ -140,9 +139,13 @@ def by_kernels(
 
     if not kernels.can_multiply(left, right, len(sizes), dtype, precision):
         return by_ragged_dot(sizes, left, right, gives, dtype, precision)
-    written = dtype if dtype in FLOATS else accumulator(dtype)
-    operands = *bounds(sizes, left.shape[0]), left, right, written
+    operands = *bounds(sizes, left.shape[0]), left, right, _written(dtype)
     options = {"precision": precision, "interpret": interpret}
     if gives == "weights":
         return kernels.over_groups(*operands, **options).astype(dtype)
     return kernels.by_groups(*operands, transposed=gives == "rows", **options).astype(dtype)
+
+
+def _written(dtype: np.dtype) -> np.dtype:
+    """The dtype that a kernel writes. The gradient of a plain fp8 array is rounded afterwards."""
+    return dtype if dtype in FLOATS else accumulator(dtype)

@@ -9,6 +9,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from moeway import _formats
+from moeway._backends.device import all_axes_are_manual
 from moeway._config import Wire
 from moeway._formats import FORMATS, Format
 from moeway._jax.custom_call import custom_call
@@ -16,9 +17,7 @@ from moeway._jax.custom_call import custom_call
 
 def encode(x: jax.Array, format: Format, axis: int) -> Sequence[jax.Array]:
     """`_formats.encode` for an array without a derivative, by a kernel where one can serve."""
-    mesh = jax.sharding.get_abstract_mesh()
-    # Along an axis that is not manual, XLA would gather the operand of a custom call.
-    is_local = not mesh.empty and len(mesh.manual_axes) == len(mesh.shape)
+    is_local = not jax.sharding.get_abstract_mesh().empty and all_axes_are_manual()
     has_whole_bytes = x.shape[-1] * jax.dtypes.itemsize_bits(FORMATS[format].values) % 8 == 0
     if is_local and axis == -1 and format in get_args(Wire) and has_whole_bytes and x.size:
         return _quantize_p.bind(x, format=format)

@@ -9,7 +9,14 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from moeway._backends.device import Arrays, Device, Types, has_whole_bytes, per_device
+from moeway._backends.device import (
+    Arrays,
+    Device,
+    Types,
+    all_axes_are_manual,
+    has_whole_bytes,
+    per_device,
+)
 from moeway._backends.gpu import members
 from moeway._config import Config, Verb
 from moeway._jax.custom_call import custom_call
@@ -29,9 +36,9 @@ def begin(
 ) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Arrays]]:
     """Starts a verb on a stream of its own. It gives the arrays that the verb is writing, and the
     function that waits for them. Where XLA would have to touch those, the verb runs at once."""
-    mesh = jax.sharding.get_abstract_mesh()
-    is_manual = len(mesh.manual_axes) == len(mesh.axis_names)
-    if not (members.CAN_BE_LISTED and is_manual and all(map(has_whole_bytes, operands))):
+    if not (
+        members.CAN_BE_LISTED and all_axes_are_manual() and all(map(has_whole_bytes, operands))
+    ):
         return [*exchange(verb, config, operands, results, platform=platform)], lambda done: done
 
     def finish(in_flight: list[jax.Array]) -> Arrays:

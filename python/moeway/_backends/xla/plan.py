@@ -74,11 +74,7 @@ def verify(config: Config, device: Device, operands: Arrays, report: faults.Repo
 
 def _fit(config: Config, sizes: jax.Array, budget: jax.Array | int) -> jax.Array:
     """Cuts each row of `sizes` to its budget. The cheaper way serves for a cut that will raise."""
-    is_fair = config.on_overflow == "trim" or (config.on_overflow, config.on_error) == (
-        "error",
-        "flag",
-    )
-    return (evenly if is_fair else in_order)(sizes, budget)
+    return (evenly if config.trims else in_order)(sizes, budget)
 
 
 def _seat(
