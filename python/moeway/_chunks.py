@@ -63,16 +63,16 @@ def pipeline(
     return [*results, bring_back(num_parts - 1, computed)]
 
 
-def borrow_together(routings: Sequence[Routing]) -> list[Routing]:
+def plan_fetches(routings: Sequence[Routing]) -> list[Routing]:
     """Routings with which `fetch_experts` brings the spares of many parts in one exchange. Nearly
     always, one serves all the parts."""
     step = _parts_per_fetch(routings[0])
-    return [_together(routings[first : first + step]) for first in range(0, len(routings), step)]
+    return [_merge(routings[first : first + step]) for first in range(0, len(routings), step)]
 
 
 @usual_promotion()
-def among_borrowed(
-    routings: Sequence[Routing], idx: int, borrowers: Sequence[Routing]
+def renumber_groups(
+    routings: Sequence[Routing], idx: int, fetches: Sequence[Routing]
 ) -> tuple[int, Routing]:
     """The index of the borrower that fetches a part's experts, and the part's routing with its
     groups numbered as that borrower's are. The groups of the other parts' spares have no rows."""
@@ -81,19 +81,20 @@ def among_borrowed(
         return 0, routing
     assert routing.group_sizes is not None
     assert routing.expert is not None
-    nth, num_parts_before = divmod(idx, _parts_per_fetch(routing))
-    num_spares, num_before = borrowers[nth]._config.num_spares, num_parts_before * config.num_spares
+    fetch_idx, num_parts_before = divmod(idx, _parts_per_fetch(routing))
+    fetch = fetches[fetch_idx]
+    num_spares, num_before = fetch._config.num_spares, num_parts_before * config.num_spares
     own, spares = jnp.split(routing.group_sizes, [config.num_owned])
     spares = jnp.pad(spares, (num_before, num_spares - num_before - config.num_spares))
-    among = dataclasses.replace(
+    renumbered = dataclasses.replace(
         routing,
         group_sizes=jnp.concatenate([own, spares]),
         expert=jnp.where(routing.expert < len(own), routing.expert, routing.expert + num_before),
-        group_experts=borrowers[nth].group_experts,
-        _loans=borrowers[nth]._loans,
+        group_experts=fetch.group_experts,
+        _loans=fetch._loans,
         _config=dataclasses.replace(config, num_spares=num_spares),
     )
-    return nth, made_here(among)
+    return fetch_idx, made_here(renumbered)
 
 
 def _parts_per_fetch(routing: Routing) -> int:
@@ -105,7 +106,7 @@ def _parts_per_fetch(routing: Routing) -> int:
 
 
 @usual_promotion()
-def _together(routings: Sequence[Routing]) -> Routing:
+def _merge(routings: Sequence[Routing]) -> Routing:
     """One routing whose groups are the rank's own experts, and then the spares of each part. An
     expert crosses to a rank once, however many parts want it there."""
     first, *others = routings
@@ -119,10 +120,10 @@ def _together(routings: Sequence[Routing]) -> Routing:
         experts.append(routing.group_experts[num_owned:])
         moved = routing._loans + jnp.array([0, idx * num_spares], jnp.int32)
         loans.append(jnp.where(routing._loans[..., 1:] >= num_owned, moved, -1))
-    together = dataclasses.replace(
+    merged = dataclasses.replace(
         first,
         group_experts=jnp.concatenate(experts),  # type: ignore[arg-type]
         _loans=jnp.concatenate(loans, axis=1),  # type: ignore[arg-type]
         _config=dataclasses.replace(first._config, num_spares=len(routings) * num_spares),
     )
-    return made_here(together)
+    return made_here(merged)

@@ -43,26 +43,26 @@ class Layer:
             for_checkpoints(route(own, priority=keys, placement=table, **self.route_options))
             for own, keys in zip(all_ids, priorities, strict=True)
         ]
-        borrowers, copies = [], [arrays]
+        fetches, fetched = [], [arrays]
         if routings[0]._config.num_spares:
-            borrowers = _chunks.borrow_together(routings)
-            copies = [self.params.fetch(arrays, borrower) for borrower in borrowers]
-            copies = _named(copies, "moeway_expert_params")
-        one_round = functools.partial(self._one_round, borrowers)
-        out, aux = sum_rounds(one_round, (copies, xs, all_weights), routings)
+            fetches = _chunks.plan_fetches(routings)
+            fetched = [self.params.fetch(arrays, fetch) for fetch in fetches]
+            fetched = _named(fetched, "moeway_expert_params")
+        one_round = functools.partial(self._one_round, fetches)
+        out, aux = sum_rounds(one_round, (fetched, xs, all_weights), routings)
         return out[: len(ids)], aux, routings
 
     def _one_round(
-        self, borrowers: Sequence[Routing], inputs: Any, routings: Sequence[Routing]
+        self, fetches: Sequence[Routing], inputs: Any, routings: Sequence[Routing]
     ) -> tuple[jax.Array, Any]:
-        copies, xs, weights = inputs
+        fetched, xs, weights = inputs
 
         def send(idx: int) -> Any:
             return _named(dispatch(xs[idx], routings[idx], **self.dispatch_options), "moeway_rows")
 
         def compute(idx: int, rows: Any) -> tuple[jax.Array, Any]:
-            copy, routing = _chunks.among_borrowed(routings, idx, borrowers)
-            return self._run_experts(copies[copy], rows, routing)
+            fetch_idx, routing = _chunks.renumber_groups(routings, idx, fetches)
+            return self._run_experts(fetched[fetch_idx], rows, routing)
 
         def bring_back(idx: int, computed: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
             rows, aux = computed

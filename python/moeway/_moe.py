@@ -174,7 +174,11 @@ def moe(
         tokens.warn_of_repeated_work([param.entries for param in params.arrays])
 
     layer = Layer(
-        *(expert_fn, params, chunks, bool(pass_routing), bool(has_aux)),
+        expert_fn=expert_fn,
+        params=params,
+        chunks=chunks,
+        pass_routing=bool(pass_routing),
+        has_aux=bool(has_aux),
         route_options={**route_options, "axis_name": expert_axes},
         dispatch_options={"wire": wires[0], "grad_wire": grad_wires[0], "dequantize": dequantize},
         combine_options={"wire": wires[1], "grad_wire": grad_wires[1]},

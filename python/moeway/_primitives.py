@@ -87,7 +87,7 @@ def _zero(result: Any) -> Any:
     return ad.Zero(jax.typeof(result).to_tangent_aval())
 
 
-def _moves(tangent: Any) -> bool:
+def _is_nonzero(tangent: Any) -> bool:
     return not isinstance(tangent, ad.Zero)
 
 
@@ -108,16 +108,16 @@ def _jvp(
 ) -> tuple[list[Any], list[Any]]:
     # Rows that were quantised on their way give an inexact gradient, which only a grad_wire allows.
     can_serve = config.grad_wire or not config.wire
-    if primitive is dispatch_p and config.weighted and _moves(tangents[2]) and can_serve:
-        return _jvp_beside_the_rows(*primals, *tangents[2:], config=config)
+    if primitive is dispatch_p and config.weighted and _is_nonzero(tangents[2]) and can_serve:
+        return _jvp_scaling_on_arrival(*primals, *tangents[2:], config=config)
     results, out = _no_jvp(primitive, primals, tangents, config=config)
     if config.weighted or primitive is dot_p:
         return results, [_sum(_tangent_terms(primitive, primals, tangents[2:], config), out[0])]
-    if moving := {idx: t for idx, t in enumerate(tangents[2:]) if _moves(t)}:
+    if nonzero := {idx: t for idx, t in enumerate(tangents[2:]) if _is_nonzero(t)}:
         exact = dataclasses.replace(config, wire=None)
         mover = dispatch_p if primitive is carry_p else primitive
-        moved = mover.bind(*primals[:2], *moving.values(), config=exact)
-        for idx, tangent in zip(moving, moved, strict=True):
+        moved = mover.bind(*primals[:2], *nonzero.values(), config=exact)
+        for idx, tangent in zip(nonzero, moved, strict=True):
             out[idx] = tangent
     return results, out
 
@@ -127,17 +127,17 @@ def _tangent_terms(
 ) -> list[Any]:
     """The terms of the tangent of one of the three, given the tangents of its two arrays."""
     source, slots, *arrays = primals
-    if primitive is combine_p and all(map(_moves, tangents)):
+    if primitive is combine_p and all(map(_is_nonzero, tangents)):
         return [_bind_exact(combine_tangent_p, config, *primals, *tangents)]
     return [
         _bind_exact(primitive, config, source, slots, *arrays[:idx], tangent, *arrays[idx + 1 :])
         for idx, tangent in enumerate(tangents)
-        if _moves(tangent)
+        if _is_nonzero(tangent)
     ]
 
 
 @usual_promotion()
-def _jvp_beside_the_rows(
+def _jvp_scaling_on_arrival(
     source: Any, slots: Any, weights: Any, x: Any, d_weights: Any, d_x: Any, *, config: Config
 ) -> tuple[list[Any], list[Any]]:
     """A weighted dispatch that scales its rows after they have come, and so keeps the tokens
@@ -156,7 +156,9 @@ def _jvp_beside_the_rows(
     rows = jax.lax.optimization_barrier(rows)
     # The backward pass then keeps the tokens in their own dtype, and not in that of the weights.
     terms = [jax.checkpoint(scale_rows, prevent_cse=False)(by_row(d_weights), tokens)]
-    terms += [_bind_exact(dispatch_p, config, source, slots, weights, d_x)] if _moves(d_x) else []
+    terms += (
+        [_bind_exact(dispatch_p, config, source, slots, weights, d_x)] if _is_nonzero(d_x) else []
+    )
     return [rows], [_sum(terms, None)]
 
 
@@ -239,7 +241,7 @@ def _pair_transpose(
     pair: Primitive, cotangents: Sequence[Any], *operands: Any, config: Config
 ) -> list[Any]:
     is_linear = list(map(ad.is_undefined_primal, operands))
-    if pair is combine_tangent_p and all(is_linear[4:]) and _moves(cotangents[0]):
+    if pair is combine_tangent_p and all(is_linear[4:]) and _is_nonzero(cotangents[0]):
         source, slots, weights, rows = operands[:4]
         arrays = source, slots, weights, cotangents[0], rows
         to_rows, to_weights = combine_gradients_p.bind(

@@ -91,14 +91,14 @@ def _finish(totals: list[jax.Array], first: list[jax.Array]) -> list[jax.Array]:
 
 
 def _linearize(
-    one_round: Round, arrays: list[Any], moving: Iterable[int], start: jax.Array
+    one_round: Round, arrays: list[Any], perturbed: Iterable[int], start: jax.Array
 ) -> tuple[list[jax.Array], Any]:
-    """`jax.linearize` of one round, for the arrays that `moving` names."""
+    """`jax.linearize` of one round, for the arrays that `perturbed` names."""
 
     def this_round(values: dict[int, Any]) -> list[jax.Array]:
         return one_round([values.get(idx, x) for idx, x in enumerate(arrays)], start)
 
-    return jax.linearize(this_round, {idx: arrays[idx] for idx in moving})
+    return jax.linearize(this_round, {idx: arrays[idx] for idx in perturbed})
 
 
 def _forward(one_round: Round, size: int, *primals: Any) -> tuple[list[jax.Array], Any]:
@@ -106,18 +106,18 @@ def _forward(one_round: Round, size: int, *primals: Any) -> tuple[list[jax.Array
     two is then never in memory beside another round."""
     arrays, peak, totals = custom_vjp_primal_tree_values(primals)
     # As the keys of a dict, the positions stay Python's integers among the residuals.
-    moving = dict.fromkeys(
+    perturbed = dict.fromkeys(
         idx
         for idx, x in enumerate(primals[0])
         if x.perturbed and jnp.issubdtype(x.value.dtype, jnp.inexact)
     )
     totals, start = _add_later_rounds(one_round, size, arrays, peak, totals)
-    first, linear = _linearize(one_round, arrays, moving, start)
-    return _finish(totals, first), (arrays, peak, moving, linear)
+    first, linear = _linearize(one_round, arrays, perturbed, start)
+    return _finish(totals, first), (arrays, peak, perturbed, linear)
 
 
 def _backward(one_round: Round, size: int, saved: Any, to_totals: Any) -> tuple[Any, None, None]:
-    arrays, peak, moving, linear_first = saved
+    arrays, peak, perturbed, linear_first = saved
     # A result that no loss reads is left out. Zeros for it would turn an infinite slope into NaN.
     used = [
         idx
@@ -132,11 +132,11 @@ def _backward(one_round: Round, size: int, saved: Any, to_totals: Any) -> tuple[
             results = linear(tangents)
             return [results[idx] for idx in used]
 
-        transposed = jax.linear_transpose(used_part, {idx: arrays[idx] for idx in moving})
+        transposed = jax.linear_transpose(used_part, {idx: arrays[idx] for idx in perturbed})
         return transposed([to_totals[idx] for idx in used])[0]
 
     def add(gradients: dict[int, Any], start: jax.Array) -> dict[int, Any]:
-        _, linear = _linearize(one_round, arrays, moving, start)
+        _, linear = _linearize(one_round, arrays, perturbed, start)
         return jax.tree.map(jnp.add, gradients, pull_back(linear))
 
     gradients, _ = _fold(add, pull_back(linear_first), size, peak)

@@ -146,7 +146,7 @@ class Tokens:
         mesh, num_terms = self._mesh, len(self._unreduced[:1])
         out = _sharding.unpad(out, [0] * num_terms + self._missing, self._result_entries, mesh)
         if self._out_spec is None:
-            return self._with_type_of(self._model(out.shape), out)
+            return self._with_type_of(self._closest_input(out.shape), out)
         shape = out.shape[num_terms:]
         entries = _sharding.where_it_divides(_specs.entries_of(self._out_spec), shape, mesh)
         if self._unreduced:
@@ -158,11 +158,11 @@ class Tokens:
         slots = _sharding.unpad(slots, self._missing, self._entries, self._mesh)
         return self._with_type_of(self._ids, slots)
 
-    def _model(self, shape: tuple[int, ...]) -> jax.Array:
+    def _closest_input(self, shape: tuple[int, ...]) -> jax.Array:
         """The array of `x` that a result of this shape takes its type from."""
         leaves = jax.tree.leaves(self._x) or [self._ids]
         return next((leaf for leaf in leaves if leaf.shape == shape), leaves[0])
 
-    def _with_type_of(self, model: jax.Array, out: jax.Array) -> jax.Array:
-        entries = _sharding.where_it_divides(_sharding.type_entries(model), out.shape, self._mesh)
-        return _sharding.reshard(out, entries, self._mesh, jax.typeof(model).sharding.spec.reduced)
+    def _with_type_of(self, other: jax.Array, out: jax.Array) -> jax.Array:
+        entries = _sharding.where_it_divides(_sharding.type_entries(other), out.shape, self._mesh)
+        return _sharding.reshard(out, entries, self._mesh, jax.typeof(other).sharding.spec.reduced)

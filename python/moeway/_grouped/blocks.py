@@ -50,10 +50,10 @@ def _as_bytes(x: jax.Array) -> jax.Array:
 
 
 def load(
-    x: Stored, down: jax.Array, height: Any, across: jax.Array, width: int, *lead: Any
+    x: Stored, row_idx: jax.Array, height: Any, column_idx: jax.Array, width: int, *matrix_idx: Any
 ) -> jax.Array:
     """Some rows and columns of a matrix, with zeros for those past `height` and `width`."""
-    index, mask = _window(down, height, across, width, *lead)
+    index, mask = _window(row_idx, height, column_idx, width, *matrix_idx)
 
     def read(ref: Any, block: tuple[int, ...]) -> jax.Array:
         pairs = zip(index, block, strict=True)
@@ -82,9 +82,11 @@ def store(ref: Any, value: jax.Array, *where: Any) -> None:
     triton.store(ref.at[index], value.astype(ref.dtype), mask=mask)
 
 
-def _window(down: jax.Array, height: Any, across: jax.Array, width: int, *lead: Any) -> Any:
-    mask = (down < height)[:, None] & (across < width)[None, :]
-    return (*lead, down[:, None], across[None, :]), mask
+def _window(
+    row_idx: jax.Array, height: Any, column_idx: jax.Array, width: int, *matrix_idx: Any
+) -> Any:
+    mask = (row_idx < height)[:, None] & (column_idx < width)[None, :]
+    return (*matrix_idx, row_idx[:, None], column_idx[None, :]), mask
 
 
 def _widen(codes: jax.Array, dtype: np.dtype) -> jax.Array:

@@ -35,31 +35,31 @@ def by_tiles(
         tiles = functools.partial(_for_tiles, begins[group], ends[group], len(left))
         if gives == "weights":
 
-            def add(total: jax.Array, at: jax.Array, mine: jax.Array) -> jax.Array:
-                a, b = (jnp.where(mine, read(at, len(mine)), 0) for read in (read_left, read_right))
+            def add(total: jax.Array, at: jax.Array, mask: jax.Array) -> jax.Array:
+                a, b = (jnp.where(mask, read(at, len(mask)), 0) for read in (read_left, read_right))
                 return total + jnp.dot(a.T, b, precision="highest")
 
             total = tiles(add, jnp.zeros_like(out, wide, shape[1:]))
-            return out.at[group].set(_for_loop(total.astype(dtype)))
+            return out.at[group].set(_as_bits(total.astype(dtype)))
         matrix = read_right(group, 1)[0]
 
-        def write(out: jax.Array, at: jax.Array, mine: jax.Array) -> jax.Array:
+        def write(out: jax.Array, at: jax.Array, mask: jax.Array) -> jax.Array:
             tile = jnp.dot(
-                read_left(at, len(mine)),
+                read_left(at, len(mask)),
                 matrix if gives == "out" else matrix.T,
                 precision="highest",
             )
-            before = jax.lax.dynamic_slice_in_dim(out, at, len(mine))
-            tile = jnp.where(mine, _for_loop(tile.astype(dtype)), before)
+            before = jax.lax.dynamic_slice_in_dim(out, at, len(mask))
+            tile = jnp.where(mask, _as_bits(tile.astype(dtype)), before)
             return jax.lax.dynamic_update_slice_in_dim(out, tile, at, 0)
 
         return tiles(write, out)
 
-    out = jax.lax.fori_loop(0, (begins < ends).sum(), visit_group, _for_loop(out))
+    out = jax.lax.fori_loop(0, (begins < ends).sum(), visit_group, _as_bits(out))
     return jax.lax.bitcast_convert_type(out, dtype)
 
 
-def _for_loop(x: jax.Array) -> jax.Array:
+def _as_bits(x: jax.Array) -> jax.Array:
     """XLA would widen the whole of a 16-bit float array around a loop, but leaves integers be."""
     return jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
 
@@ -70,7 +70,7 @@ def _reader(x: jax.Array, wide: np.dtype) -> Callable[[jax.Array, int], jax.Arra
     def read(at: jax.Array, size: int) -> jax.Array:
         # Without the barrier, XLA would copy the whole of `x` to integers before the loop.
         stored, at = jax.lax.optimization_barrier((x, at))
-        part = jax.lax.dynamic_slice_in_dim(_for_loop(stored), at, size)
+        part = jax.lax.dynamic_slice_in_dim(_as_bits(stored), at, size)
         return jax.lax.bitcast_convert_type(part, x.dtype).astype(wide)
 
     return read

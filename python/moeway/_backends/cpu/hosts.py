@@ -11,6 +11,7 @@ import jax
 
 from moeway import _native
 from moeway._jax import private
+from moeway._settings import Settings
 
 #: What a process tells in place of its host if it takes the whole job to be on that one.
 _ALL_HERE = b"all here"
@@ -68,7 +69,7 @@ def _hear(topic: str, process: int) -> bytes:
     store, start = private.KeyValueStore("hosts"), time.monotonic()
     while (value := store.lookup(f"{topic}/{process}")) is None:
         waited = time.monotonic() - start
-        if waited > _native.get_settings()[0]:
+        if waited > Settings(*_native.get_settings()).timeout:
             raise TimeoutError(
                 f"timed out after {waited:.0f} s waiting for process {process} to lower a call "
                 'with backend="auto", which all choose together; name a back end, or wait longer '
@@ -103,7 +104,7 @@ def doctor() -> Iterator[tuple[str, str]]:
         name, version = _native.ucx_library()
         yield "UCX", f"{'.'.join(map(str, version))} ({name})"
     yield "interfaces", ", ".join(_native.network_interfaces()) or "none but loopback is up"
-    if _native.get_settings()[2]:
+    if Settings(*_native.get_settings()).interface:
         yield "listens on", f"{_native.choose_interface(None)}, in a job on several hosts"
     else:
         yield "listens on", "the one that reaches the coordinator, in a job on several hosts"

@@ -54,10 +54,9 @@ def _after(values: Sequence[Any], has_side_effect: bool = False) -> jax.Array:
     """A zero that comes once the arrays among `values` have."""
     arrays = [x for x in values if _is_plain(jax.typeof(x))]
     zero = jnp.zeros((), jnp.int32)
-    result = jax.ShapeDtypeStruct(zero.shape, zero.dtype)
-    return custom_call("moeway_after", [zero, *arrays], [result], has_side_effect=has_side_effect)[
-        0
-    ]
+    types = [jax.ShapeDtypeStruct(zero.shape, zero.dtype)]
+    (result,) = custom_call("moeway_after", [zero, *arrays], types, has_side_effect=has_side_effect)
+    return result
 
 
 def _is_plain(aval: Any) -> bool:

@@ -28,10 +28,10 @@ def exchange(
     slicing = slices.for_gpus(config.num_ranks) if on_gpus else slices.WHOLE
 
     def on_device(verb: Verb, device: Device, operands: Arrays, results: Types) -> Arrays:
-        if verb in ("route", "verify"):
-            return (plan.route if verb == "route" else plan.verify)(
-                config, device, operands, report
-            )
+        if verb == "route":
+            return plan.route(config, device, operands, report)
+        if verb == "verify":
+            return plan.verify(config, device, operands, report)
         source, slots, *arrays = operands
         transport = Transport(config, ragged, device.place[0], source, slots, slicing)
         compute = {"dispatch": rows.dispatch, "combine": rows.combine, "dot": rows.dot}[verb]

@@ -83,7 +83,9 @@ def _lend(config: Config, buckets: Buckets) -> Buckets:
         (queue, begin, end), excess = state
         lender, borrower = jnp.argmax(excess), jnp.argmin(excess)
         over, room = jnp.maximum(excess, 0), jnp.maximum(-excess, 0)
-        unmet = over.at[lender].set(0).sum(dtype=jnp.int32) - _held_sum(room.at[borrower].set(0))
+        unmet = over.at[lender].set(0).sum(dtype=jnp.int32) - _saturating_sum(
+            room.at[borrower].set(0)
+        )
         wanted = jnp.minimum(room[borrower], over[lender] + jnp.maximum(unmet, 0))
 
         own = num_blocks(config, end[lender, :num_owned])
@@ -107,7 +109,7 @@ def _lend(config: Config, buckets: Buckets) -> Buckets:
     return jax.lax.fori_loop(0, num_ranks - 1, step, (buckets, excess))[0]
 
 
-def _held_sum(sizes: jax.Array) -> jax.Array:
+def _saturating_sum(sizes: jax.Array) -> jax.Array:
     """The sum of a few sizes, held to the largest int32."""
     low = (sizes & 0xFFFF).sum(dtype=jnp.int32)
     high = (sizes >> 16).sum(dtype=jnp.int32) + (low >> 16)

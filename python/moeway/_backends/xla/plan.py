@@ -36,7 +36,7 @@ def route(config: Config, device: Device, operands: Arrays, report: faults.Repor
     found.append(_find_overflow(config, needs, first_device))
 
     token = tally.token_of_slots(ids_shape)
-    bucket, kept, rows = _seat(config, tallies, layout, sizes, token)
+    bucket, kept, rows = _assign_rows(config, tallies, layout, sizes, token)
     destinations = bucket // num_local
     slots = jnp.where(kept[rank, :, None], jnp.stack([destinations[rank], rows[rank]], -1), -1)
     here = jnp.where(kept & (destinations == rank), rows, capacity)
@@ -77,7 +77,7 @@ def _fit(config: Config, sizes: jax.Array, budget: jax.Array | int) -> jax.Array
     return (evenly if config.trims else in_order)(sizes, budget)
 
 
-def _seat(
+def _assign_rows(
     config: Config,
     tallies: tally.Tallies,
     layout: buckets.Buckets,

@@ -71,7 +71,8 @@ def _sum_once(transport: Transport, rows: jax.Array, weights: jax.Array | None) 
         weights = used.astype(wide)
 
     # A dense exchange must allow for the worst case, where partial sums are often the smaller.
-    sums_are_smaller = transport.num_tokens * wide.itemsize < transport.lane * rows.dtype.itemsize
+    sum_bytes = transport.num_tokens * wide.itemsize
+    sums_are_smaller = sum_bytes < transport.most_rows_per_peer * rows.dtype.itemsize
     if sums_are_smaller and not (transport.ragged or config.wire):
         gates = transport.gather(_gates(transport, jnp.where(used, weights, 0)))
         terms = rows.astype(wide) * _row_weights(transport, gates, transport.source)[:, None]
@@ -168,10 +169,9 @@ def _gates(transport: Transport, weights: jax.Array) -> jax.Array:
 
 
 def _weights_of(gates: jax.Array) -> jax.Array:
-    bits, dtype = (
-        (gates[..., 2], jnp.float32) if gates.shape[2] == 3 else (gates[..., 2:], "float64")
-    )
-    return jax.lax.bitcast_convert_type(bits, dtype)
+    if gates.shape[2] == 3:
+        return jax.lax.bitcast_convert_type(gates[..., 2], jnp.float32)
+    return jax.lax.bitcast_convert_type(gates[..., 2:], jnp.float64)
 
 
 def _send_gated(

@@ -44,8 +44,8 @@ def for_gpus(num_ranks: int) -> Slicing:
     return WITHIN_A_PROCESS if fits and num_ranks <= _MAX_KERNEL_RANKS else BETWEEN_PROCESSES
 
 
-def cut(sizes: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The offsets and the sizes, each `[runs, count]`, that cut each run as evenly as can be."""
-    share, extra = jnp.divmod(sizes[:, None], count)
-    nth = jnp.arange(count, dtype=jnp.int32)
+def cut(sizes: jax.Array, num_slices: int) -> tuple[jax.Array, jax.Array]:
+    """The offsets and the sizes, each `[runs, num_slices]`, that cut each run most evenly."""
+    share, extra = jnp.divmod(sizes[:, None], num_slices)
+    nth = jnp.arange(num_slices, dtype=jnp.int32)
     return nth * share + jnp.minimum(nth, extra), share + (nth < extra)

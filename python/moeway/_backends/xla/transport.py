@@ -38,7 +38,7 @@ class Transport:
         return (self.slots[:1, :1] == faults.FAILED).any()
 
     @property
-    def lane(self) -> int:
+    def most_rows_per_peer(self) -> int:
         """The most rows that one rank can hold for another."""
         per_token = min(self.slots.shape[1], self.config.num_local_buckets)
         return min(self.config.capacity, self.num_tokens * per_token)
@@ -125,7 +125,9 @@ class Transport:
             outgoing=(self._senders(), jnp.arange(capacity, dtype=jnp.int32)),
             incoming=(self._destinations(), self.slots[..., 1].ravel()),
             most_sent=capacity,
-            most_received=min(self.most_rows_of_tokens, self.config.num_ranks * self.lane),
+            most_received=min(
+                self.most_rows_of_tokens, self.config.num_ranks * self.most_rows_per_peer
+            ),
         )
         return arrived, idx.reshape(num_tokens, top_k)
 
@@ -162,10 +164,12 @@ class Transport:
         nth_received, receive_sizes = number(*incoming, num_ranks)
         if self.ragged:
             send_starts, receive_starts = starts(send_sizes), starts(receive_sizes)
-            landings = self.swap(receive_starts)
+            starts_at_peers = self.swap(receive_starts)
         else:
-            most_sent = num_ranks * self.lane
-            send_starts = receive_starts = jnp.arange(num_ranks, dtype=jnp.int32) * self.lane
+            most_sent = num_ranks * self.most_rows_per_peer
+            send_starts = receive_starts = (
+                jnp.arange(num_ranks, dtype=jnp.int32) * self.most_rows_per_peer
+            )
         peer, row = outgoing
         places = jnp.where(peer < num_ranks, take(send_starts, peer) + nth_sent, most_sent)
         order = jnp.zeros(most_sent, jnp.int32).at[places].set(row, mode="drop")
@@ -178,15 +182,16 @@ class Transport:
             # buffers of all exchanges early, and hold them together.
             unfilled = jnp.broadcast_to(packed[:1], (most_received, *x.shape[1:]))
             num_rows = min(most_sent, most_received)
-            count = self.slicing.count(num_ranks, num_rows, packed.size // most_sent * x.itemsize)
-            offsets, sizes = slices.cut(send_sizes, count)
+            row_bytes = packed.size // most_sent * x.itemsize
+            num_slices = self.slicing.count(num_ranks, num_rows, row_bytes)
+            offsets, sizes = slices.cut(send_sizes, num_slices)
             return jax.lax.ragged_all_to_all(
                 packed,
                 unfilled,
                 input_offsets=(send_starts[:, None] + offsets).ravel(),
                 send_sizes=sizes.ravel(),
-                output_offsets=(landings[:, None] + offsets).ravel(),
-                recv_sizes=slices.cut(receive_sizes, count)[1].ravel(),
+                output_offsets=(starts_at_peers[:, None] + offsets).ravel(),
+                recv_sizes=slices.cut(receive_sizes, num_slices)[1].ravel(),
                 axis_name=self.config.axis_names,
             )
 
