@@ -28,8 +28,9 @@ class Load:
     Attributes:
         per_expert: `[exchanges, experts]`, the tokens that reached each expert. `None` in the
             rank layout.
-        per_rank: `[exchanges, ranks]`, the tokens' rows that reached each rank.
-        demand: `[exchanges, ranks]`, the rows that each rank needed, with alignment rows.
+        per_rank: `[exchanges, ranks]`, the rows that reached each rank, without padding.
+        demand: `[exchanges, ranks]`, the rows that each rank needed, with the padding for
+            `alignment`.
         capacity: The rows that each rank had.
         alignment: What a capacity must be a multiple of.
         expert_demand: `[exchanges, experts]`, the tokens that asked for each expert, dropped or
@@ -226,7 +227,8 @@ def _imbalance(demand: np.ndarray) -> float:
 
 
 def _read(routing: Routing) -> dict[str, np.ndarray]:
-    """Some of its arrays, and the `counts` of its groups' rows, as `[exchanges, ranks, n]`."""
+    """The arrays of a routing that say what the load was, each as `[exchanges, ranks, n]`. Among
+    them is `counts`, the number of rows in each group without padding."""
     config = routing._config
     if isinstance(routing.demand, jax.core.Tracer):
         raise TypeError("expert_load runs on the host: return the Routing from jit first")
@@ -237,6 +239,7 @@ def _read(routing: Routing) -> dict[str, np.ndarray]:
     arrays = {name: _fetch(x) for name in names if (x := getattr(routing, name)) is not None}
 
     num_local, num_buffers = config.num_local_buckets, routing.demand.size
+    # The rank layout has no groups, so all its rows in use count as group 0.
     bucket = (
         np.minimum(_fetch(routing.source), 0) if routing.expert is None else _fetch(routing.expert)
     )
@@ -251,7 +254,8 @@ def _read(routing: Routing) -> dict[str, np.ndarray]:
 
 
 def _by_group(demand: jax.Array, config: Config) -> np.ndarray:
-    """The positions of the devices on a leaf's last axis, by expert group and then by rank."""
+    """The order that sorts the devices on the last axis of a routing's array by expert group, and
+    then by rank."""
     positions, sharding = np.arange(demand.shape[-1]), getattr(demand, "sharding", None)
     if not isinstance(sharding, jax.sharding.NamedSharding) or len(sharding.spec) < demand.ndim:
         return positions

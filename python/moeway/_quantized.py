@@ -56,7 +56,8 @@ class Quantized:
     axis: int = dataclasses.field(default=-1, metadata={"static": True})
     dtype: DTypeLike = dataclasses.field(default="float32", metadata={"static": True})
     carrier: jax.Array | None = dataclasses.field(default=None, repr=False)
-    # The axes up to `axis` that the blocks run through as one. A wire takes a row as a whole.
+    # How many axes, ending with `axis`, are flattened into one before the blocks are cut. It is
+    # above 1 only after `wire=`, whose blocks run through the whole of a row of several axes.
     _span: int = dataclasses.field(default=1, metadata={"static": True}, repr=False)
 
     def __post_init__(self) -> None:
@@ -115,6 +116,9 @@ def quantize(x: jax.Array, format: Format, axis: int = -1) -> Quantized:
             the whole axis.
         axis: The axis along which values share a scale. For a product, choose the one that is
             summed over.
+
+    Returns:
+        A `Quantized` with the shape and dtype of `x`.
     """
     x = _checks.array("x", x)
     _checks.summable("x", x)
@@ -165,7 +169,8 @@ def checked(name: str, value: Quantized) -> Quantized:
 
 
 def constants(value: Quantized) -> tuple[jax.Array, jax.Array]:
-    """The values and the scales, with no derivative."""
+    """The values and the scales, with no derivative. Without a carrier the gradient has no way
+    through, so differentiating them draws a warning."""
     scales = _constant(value.scales) if value.carrier is None else value.scales
     return jax.lax.stop_gradient((value.values, scales))
 
@@ -216,6 +221,7 @@ def _from_the_end(axis: Any, shape: tuple[int, ...]) -> int:
 
 
 def _merged(shape: tuple[int, ...], span: int) -> tuple[int, ...]:
+    """`shape`, with its last `span` axes flattened into one."""
     first = len(shape) - span
     return (*shape[:first], math.prod(shape[first:]))
 

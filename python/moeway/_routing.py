@@ -53,9 +53,10 @@ class Routing:
     group_experts: jax.Array | None = None
     expert_demand: jax.Array | None = None
     ok: jax.Array | None = None
-    # [1] int32: one more than the rank that made it.
+    # [1] int32: the rank that made it, plus 1. So a routing of zeros belongs to no rank.
     _maker: jax.Array | None = dataclasses.field(default=None, repr=False)
-    # With spares, [local experts, ranks, 2] int32: the slots that send each expert to its groups.
+    # With spares, [local experts, ranks, 2] int32: the `_slots` with which `fetch_experts` sends
+    # this rank's experts. For each expert and rank, it holds that rank and the group, or -1 twice.
     _loans: jax.Array | None = dataclasses.field(default=None, repr=False)
     # With rounds, [1] int32: the largest demand of any device of the mesh.
     _peak: jax.Array | None = dataclasses.field(default=None, repr=False)
@@ -70,7 +71,8 @@ class Routing:
 
 
 def made_here(routing: Routing) -> Routing:
-    """Notes that a routing comes straight from `route`, so that its maker needs no check."""
+    """Notes that a routing comes straight from `route`, so that no verb need check which rank made
+    it."""
     object.__setattr__(routing, "_is_made_here", True)
     return routing
 

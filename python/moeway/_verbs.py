@@ -81,8 +81,9 @@ def dispatch(
             backward pass.
 
     Returns:
-        `[capacity, ...]` for each array: the tokens' own bits, and zero bytes in padding rows.
-        With `meanwhile`, the pair of that and `meanwhile()`.
+        `[capacity, ...]` for each array. Without `wire` or `weights`, each row is an exact copy of
+        its token. Padding rows are zero bytes. With `meanwhile`, the result is the pair of that and
+        `meanwhile()`.
     """
     config = _config_of_call(routing, weights, wire, grad_wire)
     sizes = len(routing._slots), "the number of tokens", config.capacity
@@ -151,8 +152,9 @@ def combine(
     Args:
         rows: `[capacity, ...]` of float16, bfloat16, float32 or float64, of any width.
         routing: From `route`.
-        weights: `[tokens, top_k]`, which multiplies each kept slot's row. `None` adds each of a
-            token's rows once, even one that several slots share; the rank layout takes no other.
+        weights: `[tokens, top_k]`, by which the row of each kept slot is multiplied. `None` adds
+            each of a token's rows once, even one that several slots share. With `layout="rank"`
+            it must be `None`.
         wire: The format in which the rows travel, as for `dispatch`.
         grad_wire: The format in which the result's gradient travels to the experts.
         meanwhile: As for `dispatch`.
@@ -200,8 +202,9 @@ def fetch_experts(
         w = moeway.fetch_experts(w, routing)
         rows = moeway.grouped_matmul(moeway.dispatch(x, routing), w, routing.group_sizes)
 
-    Only the spare groups in use cross a link. Its gradient adds those of an expert's groups on
-    the rank that owns it, in the order of the ranks. Without spares it changes nothing.
+    Only the experts of the spare groups that are in use travel between ranks. In the backward pass,
+    the gradients of all an expert's groups return to the rank that owns it, and are added in the
+    order of the ranks. Without spares, it returns `params` unchanged.
 
     Args:
         params: `[local_experts, ...]` of any dtype, a `Quantized`, or a pytree of those.
@@ -222,7 +225,8 @@ def fetch_experts(
     if routing._loans is None or routing.group_experts is None:
         return _overlap.beside(lambda: jax.tree.unflatten(tree, leaves), meanwhile)
 
-    # An expert is a wide token. Its rows are its groups, and its id serves as their source.
+    # This is a dispatch in which each expert is a token, and the groups that hold it are its rows.
+    # `group_experts` stands for the table `source`, and `_loans` for `slots`.
     config = dataclasses.replace(
         config,
         capacity=config.num_local_buckets,
@@ -231,7 +235,8 @@ def fetch_experts(
         carries_experts=True,
     )
     tables = _verified(routing, routing.group_experts, routing._loans)
-    # Within one call the gradients vary alike, so arrays that vary over other axes travel apart.
+    # The gradients that come from one call all vary over the same mesh axes. So arrays that vary
+    # over different axes go in different calls.
     kinds = [varying_axes(values_of(x)) | varying_axes(routing._loans) for x in leaves]
 
     def exchange() -> Any:
@@ -245,7 +250,8 @@ def fetch_experts(
 
 
 def _verified(routing: Routing, source: jax.Array, slots: jax.Array) -> list[jax.Array]:
-    """Two of a routing's tables, which fail the verb if another rank made it."""
+    """Two of a routing's tables. If another rank made the routing, they are marked so that the verb
+    that takes them fails."""
     if routing._is_made_here or routing._maker is None:
         return [source, slots]
     operands = unify([routing._maker, source, slots], routing._config.axis_names)
