@@ -24,14 +24,19 @@ def batch(
     *,
     config: Config,
 ) -> tuple[list[Any], list[int | None]]:
-    """The batching rule of a primitive. `moves_rows` is true for dispatch and combine."""
+    """The batching rule of a primitive. `moves_rows` is true for dispatch, combine and carry.
+
+    If one routing and one set of weights serve the whole batch, a single call moves it, with the
+    batch as a further axis of each row. A wire format rules that out, because its blocks would mix
+    the items. In every other case, the primitive is called once for each item.
+    """
     batched = [idx for idx, dim in enumerate(dims) if dim is not None]
 
     def bind(*arrays: Any) -> list[Any]:
         return primitive.bind(*arrays, config=config)
 
     def bind_wider(*arrays: Any) -> list[Any]:
-        """One routing serves the whole batch, which then only makes the rows wider."""
+        """One call, with the batch moved from the first axis to the second."""
         return bind(*(x.swapaxes(0, 1) if idx in batched else x for idx, x in enumerate(arrays)))
 
     def bind_stacked(*arrays: Any) -> list[Any]:
@@ -45,7 +50,8 @@ def batch(
         if not axis_data.spmd_name and not axis_data.explicit_mesh_axis:
             results = bind_wider(*_batch_first(operands, dims))
             return results, [None if dim is None else 1 for dim in dims[first_payload:]]
-        # A result that had no batch would seem to differ between the devices that split it.
+        # Mesh axes split the batch here. The result of a payload without the batch would wrongly be
+        # typed as varying along them, so all payloads must have it.
         if None not in dims[first_payload:]:
             results = _on_own_items(bind_stacked, axis_data, operands, dims)
             return results, [0] * len(results)
@@ -69,7 +75,8 @@ def one_by_one(
         def step(_: None, item: dict[int, Any]) -> tuple[None, Any]:
             return None, fn(*(item.get(idx, x) for idx, x in enumerate(arrays)))
 
-        # Between CPU processes, XLA may mix the collectives of a loop with those beside it.
+        # Between CPU processes, XLA may mistake a collective inside a loop for one outside it. So
+        # there a short batch is unrolled.
         size = next(iter(stacked.values())).shape[0]
         is_short = isinstance(size, int) and size <= _MAX_UNROLLED_BATCH
         unroll = is_short and jax.distributed.is_initialized()

@@ -34,7 +34,8 @@ def choose(config: Config, shape: tuple[int, int], capacity: Any, factor: Any) -
 
 
 def choose_rounds(config: Config, shape: tuple[int, int], capacity: Any, factor: Any) -> Config:
-    """Takes those options as the size of one round, and gives rounds enough for any ids."""
+    """The same for `on_overflow="repeat"`, where those options give the size of one round. The
+    capacity is then that of as many rounds as any ids could need."""
     is_default = capacity is None and factor is None
     size = choose(config, shape, capacity, _ROUND_FACTOR if is_default else factor).capacity
     safe = _safe(config, shape)
@@ -63,6 +64,7 @@ def warn_if_large(config: Config, row_bytes: int) -> None:
 
 @functools.cache
 def _warnings_given() -> list[int]:
+    """The sizes that this process has warned of."""
     return []
 
 

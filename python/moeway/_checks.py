@@ -1,4 +1,7 @@
-"""The mistakes that shapes and options show at trace time."""
+"""Checks for the mistakes that shapes and options show at trace time.
+
+Each function raises unless its argument is what its docstring describes.
+"""
 
 import math
 import operator
@@ -108,7 +111,8 @@ def placement(value: Any, num_ranks: int, num_experts: int) -> jax.Array:
 
 
 def as_int32(x: jax.Array) -> jax.Array:
-    """Integers as int32. One that is too large for it stays too large."""
+    """Integers as int32. Those out of its range are clamped, so a bad id cannot wrap to a good
+    one."""
     if x.dtype.itemsize >= 4 and x.dtype != np.int32:
         limits = np.iinfo(np.int32)
         x = jnp.clip(x, max(limits.min, np.iinfo(x.dtype).min), limits.max)
@@ -132,7 +136,8 @@ def routing(value: Any) -> Config:
 
 
 def rows(name: str, value: jax.Array, num_rows: int, meaning: str, num_rows_after: int) -> None:
-    """An array with `num_rows` rows, which is not too large with `num_rows_after` either."""
+    """An array with `num_rows` rows, a number that `meaning` names in the error. It must be within
+    the limit on a buffer's size, also with the `num_rows_after` rows that it has after the verb."""
     if value.shape[:1] != (num_rows,):
         raise ValueError(f"{name} has shape {value.shape}, but {meaning} is {num_rows}")
     size = max(num_rows, num_rows_after) * math.prod(value.shape[1:]) * value.dtype.itemsize

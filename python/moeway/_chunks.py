@@ -18,11 +18,15 @@ MAX_CHUNKS = 256
 
 
 def cut(ids: jax.Array, others: Sequence[Any], chunks: int) -> list[list[Any]]:
-    """The ids, and then each of some pytrees, in up to `chunks` equal runs of tokens. The last run
-    is filled up with tokens that go nowhere."""
+    """Cuts the tokens into up to `chunks` equal parts.
+
+    It gives the list of the parts of `ids`, and then such a list for each pytree in `others`. The
+    last part is filled up with tokens that go to no expert.
+    """
     size = -(-len(ids) // chunks)
     if size == len(ids):
         return [[whole] for whole in (ids, *others)]
+    # Those tokens have the id -1, which an unsigned dtype cannot hold.
     if len(ids) % size and jnp.issubdtype(ids.dtype, jnp.unsignedinteger):
         ids = _checks.as_int32(ids)
 
@@ -64,8 +68,8 @@ def pipeline(
 
 
 def plan_fetches(routings: Sequence[Routing]) -> list[Routing]:
-    """Routings with which `fetch_experts` brings the spares of many parts in one exchange. Nearly
-    always, one serves all the parts."""
+    """Routings with which `fetch_experts` brings the spare experts of many parts in one exchange.
+    Nearly always, one such fetch serves all the parts."""
     step = _parts_per_fetch(routings[0])
     return [_merge(routings[first : first + step]) for first in range(0, len(routings), step)]
 
@@ -74,8 +78,12 @@ def plan_fetches(routings: Sequence[Routing]) -> list[Routing]:
 def renumber_groups(
     routings: Sequence[Routing], idx: int, fetches: Sequence[Routing]
 ) -> tuple[int, Routing]:
-    """The index of the borrower that fetches a part's experts, and the part's routing with its
-    groups numbered as that borrower's are. The groups of the other parts' spares have no rows."""
+    """The index of the fetch that brings the experts of part `idx`, and that part's routing with
+    its groups numbered as they are in the fetch.
+
+    The fetched parameters have an entry for the spares of every part, so the routing gets an empty
+    group for each spare of the other parts.
+    """
     routing, config = routings[idx], routings[idx]._config
     if not config.num_spares or len(routings) == 1:
         return 0, routing
@@ -98,8 +106,8 @@ def renumber_groups(
 
 
 def _parts_per_fetch(routing: Routing) -> int:
-    """A fetch sends an expert as a token with a slot for each rank and part, so the limit on a
-    token's slots limits the parts."""
+    """The most parts that one fetch can serve. It sends an expert as a token with a slot for each
+    rank and part, so the limits on a token's slots and on spares both apply."""
     config = routing._config
     most_spares = _native.MAX_EXPERTS // config.num_ranks
     return min(_native.MAX_TOP_K // config.num_ranks, most_spares // config.num_spares)

@@ -50,7 +50,8 @@ class Config:
     carries_experts: bool = False
     #: The `wire` of the exchanges that carry this one's cotangent. No back end reads it.
     grad_wire: Wire | None = None
-    #: Whether the capacity is a default that is larger than a balanced load. Only a warning asks.
+    #: Whether the capacity is a default that is larger than a balanced load. Only the warning about
+    #: a large buffer reads it.
     is_worst_case: bool = dataclasses.field(default=False, compare=False)
 
     @property
@@ -86,7 +87,8 @@ class Config:
         on_overflow = get_args(OnOverflow).index(self.on_overflow)
         wire = (None, *get_args(Wire)).index(self.wire)
         counts = self.num_spares, self.num_placed, self.num_rounds
-        flags = self.prioritised, self.on_error == "flag", True
+        reports = True  # Only the programs of release 0.1.0 lack a route's last three results.
+        flags = self.prioritised, self.on_error == "flag", reports
         sums = self.rounding == "twice", self.with_products
         return _native.pack_config(
             [*sizes, layout, on_overflow, self.weighted, wire, *counts, *flags, *sums]

@@ -34,7 +34,7 @@ class Blocks(NamedTuple):
         return self.scales != np.float32
 
     def count(self, size: int) -> int:
-        """The blocks along an axis of this size. The last may be short."""
+        """The number of blocks along an axis of this size. The last may be short."""
         return 1 if self.length is None else -(-size // self.length)
 
 
@@ -56,6 +56,7 @@ def encode(x: jax.Array, format: Format, axis: int = -1) -> tuple[jax.Array, jax
     largest = (wide.view(jnp.uint32) & np.uint32(0x7FFFFFFF)).max(axis, keepdims=True, initial=0)
     is_finite = largest < np.float32(np.inf).view(np.uint32)
     if blocks.is_microscaled:
+        # The scale's biased exponent is that of the largest magnitude, less that of `limit`.
         top = int(np.log2(blocks.limit))
         codes = jnp.maximum((largest >> 23).astype(jnp.int32) - top, 0)
         values = wide * _power_of_two(2 * _E8M0_BIAS - codes)

@@ -55,6 +55,9 @@ class Layer:
     def _one_round(
         self, fetches: Sequence[Routing], inputs: Any, routings: Sequence[Routing]
     ) -> tuple[jax.Array, Any]:
+        """Takes every part through dispatch, the experts and combine. It gives the result and the
+        sum of `aux`. Without spares there are no `fetches`, and `fetched` holds the device's own
+        arrays."""
         fetched, xs, weights = inputs
 
         def send(idx: int) -> Any:

@@ -230,6 +230,7 @@ def _each_way(name: str, value: Any) -> tuple[Any, Any]:
 
 
 def _num_experts(route_options: dict[str, Any], found: dict[str, int], axis_name: Any) -> Any:
+    """The option, or else the one length of the parameters' first axes, which `found` holds."""
     if "num_experts" in route_options:
         return route_options["num_experts"]
     first_axes = set(found.values())
@@ -246,7 +247,9 @@ def _check_placement(
 ) -> jax.Array:
     table = _checks.placement(value, num_ranks, num_experts)
     for name, length in first_axes.items():
-        # Beside placed parameters, one of some other length may be a rank's own.
+        # If some parameters have an entry for each group, another of a different length may be
+        # meant as it is, say with an entry for each rank. One with an entry for each expert never
+        # is.
         is_unplaced = length == num_experts or table.size not in first_axes.values()
         if length != table.size and is_unplaced:
             raise ValueError(
@@ -259,6 +262,9 @@ def _check_placement(
 def _stats(
     routings: Sequence[Routing], token_shape: tuple[int, ...], data_axes: _specs.Axes
 ) -> Stats:
+    """One device's share of the `Stats`. The demand and the count of faults are summed over the
+    parts and the expert groups in one array, so that they share their collectives."""
+
     def words_of(routing: Routing) -> jax.Array:
         assert routing.expert_demand is not None
         assert routing.ok is not None

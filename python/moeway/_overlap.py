@@ -1,8 +1,9 @@
 """Exchanges that run beside other work.
 
-The two are traced into one `jit` of a known name. Every transformation of JAX's turns a `jit` into
-others of the same name, so the backward pass and a recomputation have such regions too, and no rule
-is needed here. Only when a region is lowered are its verbs told from the rest, and begun first.
+The two are traced into one `jit` of a known name, called a *region*. Every transformation of JAX's
+turns a `jit` into others of the same name, so the backward pass and a recomputation have regions
+too, and no differentiation rule is needed here. Only when a region is lowered are its verbs
+separated from the other work, and started first.
 """
 
 import dataclasses
@@ -26,13 +27,15 @@ from moeway._jax.compat import usual_promotion, with_all_manual_axes
 
 Result = TypeVar("Result")
 
-#: Traces the calls of a region and its work.
+#: Traces a region's verbs and the work beside them, in such a way that the verbs start first.
 Arrangement = Callable[[phases.Evaluation, phases.Equations, phases.Equations], None]
 
 
 def side_by_side(region: Callable[[], Result]) -> Result:
-    """`region()`, whose first verbs run beside all in it that is independent of them."""
+    """Calls `region()`. The verbs in it that depend on no other verb run at the same time as the
+    work in it that does not depend on them."""
 
+    # The lowering recognises a region by this function's name.
     def moeway_overlap() -> Result:
         return region()
 
@@ -40,7 +43,7 @@ def side_by_side(region: Callable[[], Result]) -> Result:
 
 
 def beside(exchange: Callable[[], Any], meanwhile: Callable[[], Any] | None) -> Any:
-    """What a verb returns for its `meanwhile=`."""
+    """`exchange()`, or with a verb's `meanwhile=` the pair of that and `meanwhile()`."""
     if meanwhile is None:
         return exchange()
     if not callable(meanwhile):
@@ -52,7 +55,8 @@ def beside(exchange: Callable[[], Any], meanwhile: Callable[[], Any] | None) -> 
 
 
 def _without_verbs(meanwhile: Callable[[], Any]) -> Any:
-    """`meanwhile()`. Its jaxpr shows even a verb inside a `jit` that was traced earlier."""
+    """`meanwhile()`, which must call no verb. The check reads its jaxpr, because that shows even a
+    verb inside a `jit` that was traced earlier."""
     traced, types = jax.make_jaxpr(lambda: meanwhile(), return_shape=True)()
     for eqn in filter(_is_verb, phases.nested(traced.eqns)):
         if eqn.primitive is not _primitives.verify_p:
@@ -77,7 +81,8 @@ def _may_end_the_launch(eqn: JaxprEqn) -> bool:
 
 
 def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
-    """Lowers a region in phases, or gives `None` if it is best left to XLA as it stands."""
+    """Lowers a region so that its verbs start first, or gives `None` to have it lowered as an
+    ordinary `jit`."""
     module = ctx.module_context
     platform, *other_platforms = ctx.platforms or module.platforms
     if other_platforms:
@@ -122,7 +127,8 @@ def _lower(ctx: Any, operands: Sequence[Any], region: ClosedJaxpr) -> Any:
 def _begin_gradients(
     begin: lowering.Begin, config: Config, operands: Sequence[Any], results: Sequence[Any]
 ) -> tuple[list[jax.Array], lowering.Finish]:
-    """Begins the dispatch in a combine's backward pass. Its products go back once it has ended."""
+    """Begins the dispatch in a combine's backward pass. Finishing it also sends its products back
+    to their slots, as the gradient of the weights."""
     to_rows, to_weights = results
     products = jax.ShapeDtypeStruct(to_rows.shape[:1], to_weights.dtype)
     in_flight, finish = begin(operands, [to_rows, products])
@@ -141,7 +147,8 @@ def _in_two_phases(
     calls: phases.Equations,
     work: phases.Equations,
 ) -> None:
-    """Two barriers hold the work between the calls' beginnings and their ends."""
+    """Begins the calls, runs the work, and finishes the calls. Two optimization barriers keep XLA
+    from changing that order."""
     begun = []
     for call in calls:
         avals: list[Any] = [var.aval for var in call.outvars]

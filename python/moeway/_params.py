@@ -25,7 +25,8 @@ class Param:
 
 
 class Params:
-    """A pytree of parameters. Its arrays go through `shard_map`, and the other leaves around it."""
+    """A pytree of parameters. Its arrays are operands of `shard_map`. The other leaves reach
+    `expert_fn` through a closure."""
 
     def __init__(self, tree: Any, specs: Any, expert_axes: Axes, mesh: AnyMesh) -> None:
         paths, self._tree = jax.tree.flatten_with_path(tree, is_quantized)
@@ -63,8 +64,9 @@ class Params:
     def place(self, data_axes: Axes, pad_from: int | None) -> tuple[list[jax.Array], list[P]]:
         """The operands of `shard_map`, and their specs.
 
-        An axis of `pad_from` experts is padded until the ranks divide it. Along `data_axes`, each
-        device keeps its own gradient of an array that is reduced.
+        An axis of experts whose length is `pad_from` is padded until the ranks divide it. An array
+        that is reduced along some of `data_axes` gets a further first axis with a copy for each
+        device there, so that each device keeps its own gradient.
         """
         mesh, operands, specs = self._mesh, [], []
         for param in self.arrays:
@@ -117,14 +119,17 @@ class Params:
 
 
 def _is_array(leaf: Any) -> bool:
-    """Not all that `shard_map` splits is a `jax.Array` or NumPy's: a `jax.Ref` is neither, nor is
-    what some transformations of JAX 0.9.1 make of a NumPy array."""
+    """Whether `shard_map` can split a leaf. `isinstance` would miss a `jax.Ref`, and what some
+    transformations of JAX 0.9.1 make of a NumPy array."""
     return hasattr(leaf, "shape") and hasattr(leaf, "dtype") and not isinstance(leaf, type)
 
 
 def _passed(leaf: Any, spec: P | None) -> Any:
-    """A leaf that goes around `shard_map`. A number under `P()` is an array, as `shard_map` would
-    have it, but a known one, so that it still serves in an `if` or a shape."""
+    """What `expert_fn` gets for a leaf that is not an array.
+
+    A Python number under `P()` becomes an array, as it would in `shard_map`. That array is
+    concrete, so it can still be used in an `if` or a shape.
+    """
     if not isinstance(leaf, int | float | complex) or spec != P():
         return leaf
     with jax.ensure_compile_time_eval():
@@ -158,6 +163,7 @@ def _param(name: str, value: Any, spec: Any, mesh: AnyMesh) -> Param:
 
 
 def _moveaxis(value: Any, source: int, destination: int) -> Any:
+    """`jnp.moveaxis`, which also keeps the `axis` of a `Quantized` on the axis of its blocks."""
     moved = jax.tree.map(lambda x: jnp.moveaxis(x, source, destination), value)
     if not is_quantized(value):
         return moved

@@ -23,7 +23,8 @@ Tables = list[jax.Array]
 def flatten(
     name: str, value: Any, num_rows: int, meaning: str, num_rows_after: int, weighted: bool = False
 ) -> tuple[list[Leaf], Any]:
-    """The checked leaves of a pytree that is to be sent, and its structure."""
+    """The checked leaves of a pytree that is to be sent, and its structure. The arguments from
+    `num_rows` to `num_rows_after` are those of `_checks.rows`."""
     paths, tree = jax.tree.flatten_with_path(value, is_quantized)
     leaves = []
     for path, leaf in paths:
@@ -47,6 +48,8 @@ def quantised(config: Config, leaves: list[Leaf]) -> list[Leaf]:
         (x,) = unify([x], ())
         if x.ndim == 2 or (x.ndim > 2 and x.shape[-1] % block_len == 0):
             return _quantized.quantize(x, wire)
+        # A wire's blocks run through the whole row, and here they would cross from one axis into
+        # the next.
         flat = _quantized.quantize(x.reshape(len(x), math.prod(x.shape[1:])), wire)
         values, carrier = flat.values.reshape(x.shape), _quantized.carrier_of(x)
         return dataclasses.replace(flat, values=values, carrier=carrier, _span=x.ndim - 1)
@@ -59,7 +62,8 @@ def copy(config: Config, tables: Tables, leaves: list[Leaf]) -> list[Leaf]:
     exact = dataclasses.replace(config, wire=None)
     arrays = [leaf for leaf in leaves if not isinstance(leaf, Quantized)]
     parts = [x for it in leaves if isinstance(it, Quantized) for x in _quantized.constants(it)]
-    # The wire format must leave the scales alone, which takes a call of their own.
+    # A wire format would quantise the float32 scales too, so with one, the values and scales travel
+    # in a call of their own.
     calls = [(config, arrays), (exact, parts)] if config.wire else [(config, arrays + parts)]
     got = [rows for own, sent in calls for rows in _copy_arrays(own, tables, sent)]
     got_arrays, got_parts = iter(got), iter(got[len(arrays) :])
@@ -79,7 +83,7 @@ def copy(config: Config, tables: Tables, leaves: list[Leaf]) -> list[Leaf]:
 
 @usual_promotion()
 def scale(config: Config, tables: Tables, weights: jax.Array, leaf: Leaf) -> Leaf:
-    """A dispatch with weights. Those of a `Quantized` go into its scales."""
+    """A dispatch with weights. For a `Quantized`, the weights are multiplied into its scales."""
     if not isinstance(leaf, Quantized):
         return bind(_primitives.dispatch_p, config, tables, weights, [leaf])[0]
     if FORMATS[leaf.format].is_microscaled:
@@ -106,7 +110,8 @@ def bind(
     weights: jax.Array | None,
     payloads: list[jax.Array],
 ) -> list[jax.Array]:
-    """Binds a verb's primitive to operands of any types. Each result keeps its payload's."""
+    """Binds a verb's primitive to operands of any sharding types. Each result has the type of its
+    payload, as `keeping_types` describes."""
     shared = (
         tables if weights is None else [*tables, weights.astype(accumulator(payloads[0].dtype))]
     )

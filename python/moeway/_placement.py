@@ -12,12 +12,13 @@ def level(loads: np.ndarray, num_ranks: int, num_groups: int) -> np.ndarray:
     replicas out from the heaviest down, and then swaps pairs while that relieves the busiest rank.
     """
     counts = _count_replicas(loads, num_ranks, num_ranks * num_groups)
-    # The last entry is the weight of -1.
+    # An empty group holds -1, which indexes this last entry.
     weights = np.append(loads / counts, 0.0)
     table = np.full((num_ranks, num_groups), -1, np.int32)
     totals, filled = np.zeros(num_ranks), np.zeros(num_ranks, int)
     for expert in np.argsort(-weights[:-1], kind="stable"):
-        # Two replicas on one rank are no better than one, so a replica with no rank is left out.
+        # Two replicas on one rank are no better than one. So if fewer ranks have room than the
+        # expert has replicas, it gets fewer.
         open_ranks = np.flatnonzero(filled < num_groups)
         ranks = open_ranks[np.argsort(totals[open_ranks], kind="stable")[: counts[expert]]]
         weights[expert] = loads[expert] / len(ranks)
@@ -27,6 +28,7 @@ def level(loads: np.ndarray, num_ranks: int, num_groups: int) -> np.ndarray:
     for _ in range(table.size):
         if not _swap(table, weights):
             break
+    # Each rank's experts are sorted. As unsigned numbers, the -1s come last.
     return np.take_along_axis(table, np.argsort(table.view(np.uint32), axis=1), axis=1)
 
 

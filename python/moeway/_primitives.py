@@ -9,10 +9,11 @@ so every derivative of one, to any order, is made of the three. Without weights,
 combine are linear, and each is the other's transpose. All are pure, so that `checkpoint`, AOT
 compilation and the persistent cache treat them like any other operation.
 
-`dot` moves every token, so the gradient of the weights avoids it at full width. It multiplies
-tokens and rows where another exchange has brought them together, and only the products travel.
-For a combine that exchange is the dispatch of its cotangent, so two *pairs* keep the two gradients
-in one equation. A pair stands for two of the three primitives, and takes its rules from them.
+A plain `dot` would send every token once more. So the gradient of the weights multiplies tokens and
+rows where another exchange has already brought them together, and only the products travel. For a
+combine, that exchange is the dispatch of its cotangent, so both its gradients must come from one
+equation. Two further primitives, the *pairs* `combine_tangent` and `combine_gradients`, see to
+that. Each stands for two of the three primitives, and takes its rules from them.
 
 Derivatives pass straight through a `wire`. Tangents travel as they are, and a transpose sends its
 cotangent in the `grad_wire`.
@@ -67,9 +68,10 @@ def _combine_gradients_types(
 
 
 def _exact(config: Config, primitive: Primitive, num_arrays: int = 2) -> Config:
-    """The config with which a derivative binds `primitive` to so many arrays."""
+    """The config with which a derivative binds `primitive`: it has no wire format, and is weighted
+    if a dispatch or a combine gets two arrays after the tables."""
     weighted = num_arrays > 1 and primitive is not dot_p
-    # A rank holds an expert once, so there is nothing for it to sum.
+    # A rank holds at most one copy of an expert, so it has no sum of its own to round.
     rounding = "once" if config.carries_experts else config.rounding
     return dataclasses.replace(config, weighted=weighted, wire=None, rounding=rounding)
 
@@ -79,7 +81,7 @@ def _bind_exact(primitive: Primitive, config: Config, source: Any, slots: Any, *
 
 
 def _for_cotangent(config: Config, primitive: Primitive, num_arrays: int = 2) -> Config:
-    """The same, where the array that travels is a cotangent."""
+    """The config with which a transpose binds `primitive`, whose wire is the `grad_wire`."""
     return dataclasses.replace(_exact(config, primitive, num_arrays), wire=config.grad_wire)
 
 
@@ -106,9 +108,15 @@ def _no_jvp(
 def _jvp(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], *, config: Config
 ) -> tuple[list[Any], list[Any]]:
-    # Rows that were quantised on their way give an inexact gradient, which only a grad_wire allows.
-    can_serve = config.grad_wire or not config.wire
-    if primitive is dispatch_p and config.weighted and _is_nonzero(tangents[2]) and can_serve:
+    # With a wire, the tokens that arrive are rounded, so a gradient of the weights that uses them
+    # is inexact. Only a `grad_wire` permits that.
+    may_use_arrivals = config.grad_wire or not config.wire
+    if (
+        primitive is dispatch_p
+        and config.weighted
+        and _is_nonzero(tangents[2])
+        and may_use_arrivals
+    ):
         return _jvp_scaling_on_arrival(*primals, *tangents[2:], config=config)
     results, out = _no_jvp(primitive, primals, tangents, config=config)
     if config.weighted or primitive is dot_p:
@@ -140,8 +148,11 @@ def _tangent_terms(
 def _jvp_scaling_on_arrival(
     source: Any, slots: Any, weights: Any, x: Any, d_weights: Any, d_x: Any, *, config: Config
 ) -> tuple[list[Any], list[Any]]:
-    """A weighted dispatch that scales its rows after they have come, and so keeps the tokens
-    where the cotangent of the rows will be."""
+    """The JVP of a weighted dispatch whose weights have a tangent.
+
+    It sends the tokens unscaled, and scales them after they have come. The backward pass then finds
+    them on the same rank as the cotangent of the rows, and need not send them again.
+    """
     (tokens,) = dispatch_p.bind(
         source, slots, x, config=dataclasses.replace(config, weighted=False)
     )
@@ -151,7 +162,8 @@ def _jvp_scaling_on_arrival(
         return _bind_exact(dispatch_p, exact, source, slots, weights, _ones(weights))
 
     rows = scale_rows(by_row(weights), tokens)
-    # As in the kernels, there is one NaN. The barrier keeps XLA from leaving the rounding out.
+    # Every NaN gets the same bits, as in the kernels. The barrier keeps XLA from leaving out the
+    # rounding to the rows' dtype.
     rows = jax.lax.select(jnp.isnan(rows), jnp.full_like(rows, jnp.nan), rows)
     rows = jax.lax.optimization_barrier(rows)
     # The backward pass then keeps the tokens in their own dtype, and not in that of the weights.
@@ -169,7 +181,8 @@ def scale_rows(factors: Any, rows: Any) -> Any:
 
 
 def _ones(per_slot: Any, dtype: Any = None) -> Any:
-    """Tokens of width 1, with which the three move one number between each slot and its row."""
+    """Tokens of width 1 that are all ones. With them, a weighted dispatch moves one number from
+    each slot to its row, and `dot` moves one back."""
     ones = jnp.ones((len(per_slot), 1), per_slot.dtype if dtype is None else dtype)
     return unify([ones], varying_axes(per_slot))[0]
 
@@ -186,7 +199,8 @@ def _transpose(
         if primitive is dot_p or not config.grad_wire:
             return _bind_exact(transposed, config, source, slots, *arrays)
         if transposed is dot_p and primitive is combine_p:
-            # Only the pair multiplies rows with a cotangent that has travelled quantised.
+            # `dot` has no wire format. Only `combine_gradients` can multiply the rows with a
+            # cotangent that has travelled quantised.
             ones = jnp.broadcast_to(_ones(slots, accumulator(arrays[0].dtype)), slots.shape[:2])
             own = _for_cotangent(config, combine_p)
             return combine_gradients_p.bind(source, slots, ones, *arrays, config=own)[1]
@@ -213,7 +227,8 @@ def _transpose(
 
 
 def _in_summable_dtype(linear: Callable[[Any], Any], x: Any) -> Any:
-    """Applies a sum to the cotangent of any array that can be dispatched."""
+    """`linear(x)` for a cotangent of any dtype that can be dispatched, though `linear` may be a
+    combine, which takes only floats of 16 bits or more."""
     if x.dtype in FLOATS:
         return linear(x)
     if jnp.iscomplexobj(x):
@@ -281,8 +296,9 @@ def products_by_slot(
 
 
 def _drop_unused_gradient(is_used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """Leaves the one part of `combine_gradients_p` whose result is used, if there is only one."""
-    # What JAX passes between the two differs between releases.
+    """JAX's rule for dead code in `combine_gradients_p`. If only one result is used, the equation
+    becomes the primitive that gives it. `dot` cannot take its place if the cotangent has a wire."""
+    # The arguments between `is_used` and the equation differ between releases of JAX.
     eqn = rest[-1]
     config = eqn.params["config"]
     if all(is_used) or not any(is_used) or (config.wire and is_used[1]):

@@ -32,7 +32,8 @@ def sum_rounds(
     """
     config, peaks = routings[0]._config, [it._peak for it in routings if it._peak is not None]
     if peaks or len(routings) > 1:
-        # An input's gradient is then summed over the devices once, and not at each use.
+        # The inputs are made to vary over the devices here, once. Their gradients are then summed
+        # over the devices once too, and not for each part or round.
         inputs = jax.tree.map(lambda x: unify([x], varying_axes(routings[0].source))[0], inputs)
     if not peaks:
         return layer(inputs, routings)
@@ -48,7 +49,8 @@ def sum_rounds(
         return jaxpr_as_fun(ClosedJaxpr(traced.jaxpr, arrays))(start)
 
     zeros = [ad.zeros_like_aval(it.update(dtype=_for_sums(it.dtype))) for it in traced.out_avals]
-    # An eager shard_map cannot differentiate a function that asks which of its inputs move.
+    # Without a `jit`, an eager shard_map cannot differentiate a `custom_vjp` that has
+    # `symbolic_zeros`.
     rounds = jax.jit(functools.partial(_rounds, one_round, size))
     return jax.tree.unflatten(jax.tree.structure(types), rounds([*traced.consts], peak[0], zeros))
 
@@ -58,8 +60,11 @@ def _for_sums(dtype: Any) -> Any:
 
 
 def _fold(step: Callable[[Any, jax.Array], Any], value: Any, size: int, peak: jax.Array) -> Any:
-    """Applies `step(value, first row)` for each round after the first. It also gives a zero that
-    depends on the loop, so that a first round which starts at that row runs after the others."""
+    """Applies `step(value, first row)` for each round after the first.
+
+    Beside the last value, it gives a zero that depends on the loop. Using that zero as the first
+    row of the first round makes XLA run that round after the others.
+    """
 
     def advance(state: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
         return state[0] + size, step(state[1], state[0])
@@ -93,7 +98,7 @@ def _finish(totals: list[jax.Array], first: list[jax.Array]) -> list[jax.Array]:
 def _linearize(
     one_round: Round, arrays: list[Any], perturbed: Iterable[int], start: jax.Array
 ) -> tuple[list[jax.Array], Any]:
-    """`jax.linearize` of one round, for the arrays that `perturbed` names."""
+    """`jax.linearize` of one round, by the arrays whose positions are in `perturbed`."""
 
     def this_round(values: dict[int, Any]) -> list[jax.Array]:
         return one_round([values.get(idx, x) for idx, x in enumerate(arrays)], start)
@@ -102,10 +107,11 @@ def _linearize(
 
 
 def _forward(one_round: Round, size: int, *primals: Any) -> tuple[list[jax.Array], Any]:
-    """The first round runs last here, and first in the backward pass. What it keeps between the
-    two is then never in memory beside another round."""
+    """The first round runs last here, and first in the backward pass. So its residuals are never in
+    memory at the same time as another round's arrays."""
     arrays, peak, totals = custom_vjp_primal_tree_values(primals)
-    # As the keys of a dict, the positions stay Python's integers among the residuals.
+    # Among the residuals, the items of a list would become arrays, but the keys of a dict stay
+    # Python's integers.
     perturbed = dict.fromkeys(
         idx
         for idx, x in enumerate(primals[0])

@@ -34,7 +34,8 @@ def place(
     fill: int = 0,
     copies: Axes = (),
 ) -> jax.Array:
-    """Lengthens the first axes of `x` by `missing`, and gives it the sharding of `entries`.
+    """Pads the first axes of `x` with `fill`, each by its number in `missing`, and gives it the
+    sharding of `entries`.
 
     `copies` are some of its `reduced_axes`. The result then has a further first axis that they
     split, so that each device's gradient stays its own.
@@ -64,13 +65,14 @@ def unpad(x: jax.Array, missing: Sequence[int], entries: Entries, mesh: AnyMesh)
 
 
 def _whole_where(missing: Sequence[int], entries: Entries) -> Entries:
-    """An explicit axis must divide what it splits, so an axis is whole while its length changes."""
+    """`entries`, with no split on the axes that are padded. An explicit mesh axis must divide the
+    axis that it splits, which it does not before the padding."""
     changed = [() if size else names for size, names in zip(missing, entries, strict=False)]
     return changed + entries[len(missing) :]
 
 
 def where_it_divides(entries: Entries, shape: Sequence[int], mesh: AnyMesh) -> Entries:
-    """`entries`, but for those that do not divide their axis."""
+    """`entries`, with no split on the axes whose length their mesh axes do not divide."""
     pairs = zip(entries, shape, strict=False)
     return [() if size % _specs.size_of(names, mesh) else names for names, size in pairs]
 
@@ -88,6 +90,7 @@ def reduced_axes(x: jax.Array, mesh: AnyMesh) -> frozenset[str]:
 
 
 def _without_reduced(x: jax.Array, wanted: Entries, mesh: AnyMesh, copies: Axes) -> jax.Array:
+    """`x` without its reduced tag. With `copies`, it has the further first axis of `place`."""
     spec, entries = jax.typeof(x).sharding.spec, _as_it_lies(x, wanted, mesh)
     if spec.unreduced:
         x = reshard(x, entries, mesh, spec.reduced)
@@ -113,7 +116,8 @@ def as_unreduced(terms: jax.Array, entries: Entries, axes: Axes, mesh: AnyMesh) 
 
 
 def _as_it_lies(x: jax.Array, wanted: Entries, mesh: AnyMesh) -> Entries:
-    """Entries that move nothing: the array's own, with the automatic axes of `wanted`."""
+    """The entries under which `shard_map` takes `x` without moving it. Its type gives the explicit
+    axes. It does not show the automatic ones, so those are taken from `wanted`."""
     entries = type_entries(x)
     for idx, names in enumerate(wanted):
         more = entries[idx] + tuple(name for name in names if name in mesh.auto_axes)

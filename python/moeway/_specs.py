@@ -51,7 +51,8 @@ def free_axes(mesh: AnyMesh) -> Axes:
 
 
 def shown_in_types(names: Container[str], mesh: AnyMesh) -> Axes:
-    """These axes in the mesh's order, but for those of size one if JAX is set to leave them out."""
+    """Those of these axes that an array's type shows, in the mesh's order. JAX has a setting that
+    leaves out the axes of size one."""
     least = 2 if getattr(jax.config, "jax_remove_size_one_mesh_axis_from_type", False) else 1
     return tuple(name for name in mesh.axis_names if name in names and mesh.shape[name] >= least)
 
@@ -134,6 +135,7 @@ def warn_of_repeated_work(
     sharding = jax.typeof(x).sharding if is_traced else x.sharding
     spec = sharding.spec if isinstance(sharding, NamedSharding) else P()
     own = entries_of(spec, len(token_shape))[: len(token_shape)]
+    # The idle axes that certainly split the tokens, and the automatic ones that may.
     known = tuple(name for name in names_in(own) if name in idle)
     can_split = is_traced and math.prod(token_shape) > size_of(expert_axes, mesh)
     unknown = tuple(name for name in idle if can_split and name in mesh.auto_axes)

@@ -1,6 +1,6 @@
 """What `import moeway` does: check the JAX version, and register handlers and hooks.
 
-It is imported first, so that an old JAX gets this message and not a missing attribute.
+It is imported first, so that a JAX that is too old gives the error below and not an AttributeError.
 """
 
 import atexit
@@ -34,12 +34,14 @@ def register_targets() -> None:
 
 
 def find_rocm() -> None:
-    """Says where HIP may be. It is loaded only when a GPU is needed."""
+    """Tells the extension in which folders to look for HIP, which it loads only when a GPU is
+    needed."""
     _native.rocm_set_library_folders([root / "lib" for root in rocm_install.roots()])
 
 
 def register_hooks() -> None:
-    """Lets Ctrl-C and the interpreter's exit end a wait, and an error wait for host callbacks."""
+    """Gives XLA's CPU client enough threads, lets an error wait for running host callbacks, and
+    lets Ctrl-C and the interpreter's exit end a wait for a peer."""
     from moeway._jax import census, pool  # An old JAX may lack what these import.
 
     pool.widen()

@@ -59,6 +59,7 @@ class Tokens:
         names = _specs.names_in(self._entries)
         self.data_axes = tuple(name for name in names if name not in expert_axes)
         self.slot_spec = P(*self._entries)
+        # An unreduced result leaves shard_map with a first axis that holds each device's term.
         terms = [self._unreduced] if self._unreduced else []
         self._result_entries = [*terms, *self._entries, *self._out_features]
         self.result_spec = P(*self._result_entries)
@@ -90,7 +91,8 @@ class Tokens:
             _specs.warn_of_repeated_work(x, self._shape, self._expert_axes, used, self._mesh)
 
     def place(self) -> tuple[Any, Any]:
-        """An operand of `shard_map`, and its specs. Padding tokens go to no expert."""
+        """The padded `(x's arrays, ids, [weights, priority])` as one operand of `shard_map`, and
+        its specs. The tokens that pad it have the id -1, and so go to no expert."""
         mesh, missing, ids = self._mesh, self._missing, self._ids
         if any(missing) and jnp.issubdtype(ids.dtype, jnp.unsignedinteger):
             ids = _checks.as_int32(ids)
@@ -159,7 +161,8 @@ class Tokens:
         return self._with_type_of(self._ids, slots)
 
     def _closest_input(self, shape: tuple[int, ...]) -> jax.Array:
-        """The array of `x` that a result of this shape takes its type from."""
+        """The array whose sharding type the result takes: the first of `x` that has this shape, or
+        else the first of all."""
         leaves = jax.tree.leaves(self._x) or [self._ids]
         return next((leaf for leaf in leaves if leaf.shape == shape), leaves[0])
 
