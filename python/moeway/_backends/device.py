@@ -40,10 +40,12 @@ class Device:
 def per_device(
     calls: Callable[[Verb, Device, Arrays, Types], Arrays], *, verifies: bool = False
 ) -> Callable[[Verb, Config, Arrays, Types], Arrays]:
-    """Makes a back end from the function that emits one device's custom calls.
+    """Makes a back end from `calls`, the function that emits one device's custom calls.
 
-    That function runs with every mesh axis manual, and sees only rows of whole bytes. A route
-    asks it for the plan alone. Unless it `verifies`, it is never asked for that primitive.
+    `calls` runs with every mesh axis manual, and sees only rows of whole bytes. For a route it
+    gives only the arrays of `tables.plan_shapes`, from which the other results are derived here. It
+    is asked for the primitive `verify` only if `verifies` is true; otherwise `tables.mark_foreign`
+    serves.
     """
 
     @functools.wraps(calls)
@@ -65,7 +67,7 @@ def per_device(
             got = calls(verb, device, [_unpack(x) for x in operands], byte_results)
             return [_repack(x, result.dtype) for x, result in zip(got, results, strict=True)]
 
-        # Left to XLA, devices along the other axes would all claim the same place.
+        # Along an axis that is not manual, all devices would run as one and claim the same place.
         if not all_axes_are_manual():
             on_device = jax.shard_map(on_device, in_specs=P(), out_specs=P(), check_vma=False)
         with all_axes_in_types():

@@ -47,7 +47,8 @@ Begin = Callable[
 def in_two_phases(
     platform: str | None, primitive: Primitive, config: Config, module: Any
 ) -> Begin | None:
-    """The traceable way to begin a primitive and finish it later, if its back end has one."""
+    """The function that begins a primitive so that it can be finished later, or `None` if its back
+    end cannot do that."""
     if (verb := _VERBS.get(primitive)) not in ("dispatch", "combine"):
         return None
     whole = choose(platform, config, module)
@@ -73,7 +74,8 @@ def _native_or_reason(platform: str | None, config: Config, module: Any) -> Impl
 
 
 def _on_gpus(platform: str, config: Config, module: Any) -> Implementation | str:
-    """The same for GPUs that are connected. On the CPU they are the emulator's."""
+    """The back end for GPUs that are connected, or the reason why it cannot serve the current mesh.
+    On the CPU platform, the GPUs are the emulator's."""
     topology = gpu_topology.of_lowering(module, config)
     name = "rocm" if platform == "rocm" else "emulated"
     if topology is None:

@@ -29,7 +29,7 @@ def route_types(
 
 
 def complete(config: Config, rank: jax.Array, *plan: jax.Array) -> list[jax.Array]:
-    """Those results, from a back end's."""
+    """The results of the `route` primitive, from the arrays of `plan_shapes`."""
     *own, layout, totals, status = plan
     group_experts = jax.lax.dynamic_index_in_dim(layout, rank, keepdims=False)
     loans = _loans(config, rank, layout)
@@ -37,20 +37,23 @@ def complete(config: Config, rank: jax.Array, *plan: jax.Array) -> list[jax.Arra
 
 
 def is_foreign(rank: jax.Array, maker: jax.Array) -> jax.Array:
-    """Whether another rank made a routing. Zeros, as in a loop's first carry, belong to all."""
+    """Whether another rank made a routing. A routing of zeros, as a loop's first carry may be,
+    passes on every rank."""
     return (maker[0] != 0) & (maker[0] != rank + 1)
 
 
 def mark_foreign(
     rank: jax.Array, maker: jax.Array, source: jax.Array, slots: jax.Array
 ) -> list[jax.Array]:
-    """The `verify` primitive of the native back ends, whose next verb raises for the mark."""
+    """The `verify` primitive of the native back ends. It overwrites the slots of a routing that
+    another rank made with a mark, for which the next verb raises."""
     mark = jnp.stack([jnp.full_like(maker[0], _FOREIGN), -jnp.abs(maker[0])])
     return [source, jnp.where(is_foreign(rank, maker), jnp.broadcast_to(mark, slots.shape), slots)]
 
 
 def _loans(config: Config, rank: jax.Array, layout: jax.Array) -> jax.Array:
-    """The slots of this rank's experts, if they were tokens with a slot for each rank."""
+    """`Routing._loans`: for each of this rank's experts and each rank, that rank and the group in
+    which it holds the expert, or -1 twice."""
     num_ranks, num_owned = config.num_ranks, config.num_owned
     if not config.num_spares:
         return jnp.zeros_like(layout, shape=(0, num_ranks, 2))

@@ -13,7 +13,8 @@ from moeway import _native
 from moeway._jax import private
 from moeway._settings import Settings
 
-#: What a process tells in place of its host if it takes the whole job to be on that one.
+#: What a process publishes in place of its host's id if its coordinator is on the loopback
+#: interface, which means that the whole job is on one host.
 _ALL_HERE = b"all here"
 _telling = threading.Lock()
 
@@ -30,7 +31,8 @@ def processes_of(module: Any) -> list[int]:
 
 
 def obstacle(processes: Sequence[int]) -> str | None:
-    """Why the back end cannot serve a mesh of `processes`, if so. Each of them gets one answer.
+    """Why the back end cannot serve a mesh of `processes`, or `None` if it can. All those processes
+    get the same answer.
 
     It waits until they have all asked, unless the coordinator is on the loopback interface.
     """
@@ -49,7 +51,8 @@ def obstacle(processes: Sequence[int]) -> str | None:
 
 
 def _tell(topic: str) -> bytes:
-    """Publishes this process's answer. The store takes a key once, however many threads lower."""
+    """Publishes this process's answer on a topic, and returns it. The store refuses a key that it
+    already has, so a lock keeps threads that lower at the same time from both publishing."""
     with _telling:
         return _tell_once(topic)
 
@@ -66,6 +69,7 @@ def _tell_once(topic: str) -> bytes:
 
 @functools.cache
 def _hear(topic: str, process: int) -> bytes:
+    """Waits for what a process has published on a topic."""
     store, start = private.KeyValueStore("hosts"), time.monotonic()
     while (value := store.lookup(f"{topic}/{process}")) is None:
         waited = time.monotonic() - start
@@ -80,7 +84,8 @@ def _hear(topic: str, process: int) -> bytes:
 
 
 def _is_loopback(address: str | None) -> bool:
-    """By its spelling alone, since a host name may stand for loopback on that host only."""
+    """Judges by the spelling alone. Resolving a host name could give loopback on one host and not
+    on the others, and the processes would then disagree."""
     host = (address or "localhost:").rpartition(":")[0].strip("[]")
     try:
         return host == "localhost" or ipaddress.ip_address(host).is_loopback

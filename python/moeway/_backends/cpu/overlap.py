@@ -1,7 +1,8 @@
 """Makes XLA's CPU runtime start an exchange between processes before the work beside it.
 
-That runtime ignores barriers. It runs whatever has its operands, in the order in which they came,
-and a thread that has begun a long product starts nothing else. So the order is put in as data.
+That runtime ignores barriers. It runs operations in the order in which their operands become ready,
+and a thread that has begun a long product starts nothing else. So the order is imposed through
+data: the work goes in a branch, whose predicate is ready just after the verbs' operands are.
 """
 
 from collections.abc import Sequence
@@ -15,22 +16,25 @@ from moeway._backends.device import place_of
 from moeway._jax import phases
 from moeway._jax.custom_call import custom_call
 
-#: The empty steps between the verbs' tables and the work, which the verbs therefore overtake. They
-#: also make a program longer than 8 steps, up to which XLA would run one step at a time.
+#: How many empty calls lie between the verbs' tables and the work's predicate, so that the verbs
+#: become ready first. They also make the program longer than 8 operations, up to which XLA would
+#: run one at a time.
 _NUM_STEPS = 4
 
 
 def run(evaluation: phases.Evaluation, calls: phases.Equations, work: phases.Equations) -> None:
     """Traces some verbs, and the work beside them."""
     operands, work_operands = phases.inputs(calls), phases.inputs(work)
-    # The verbs of a later stage must not take a share of the link from those of this one.
+    # The verbs wait for the work's operands too. Otherwise those of a later stage of `chunks=`
+    # could start early, and take a share of the link from those of the stage before.
     zero = _after(evaluation.read([*operands, *work_operands]))
     tables = list(dict.fromkeys(call.invars[0] for call in calls))
     evaluation.write(tables, [table + zero for table in evaluation.read(tables)])
     evaluation.run(calls)
 
     outputs = evaluation.outputs(work)
-    # XLA may mix the collectives of a branch with those beside it, and those count as effects.
+    # XLA may mistake a collective inside a branch for one outside it. Collectives count as effects,
+    # so work that has any stays out of the branch.
     if any(eqn.effects for eqn in work) or not all(_is_plain(var.aval) for var in outputs):
         evaluation.run(work)
     else:
@@ -44,14 +48,15 @@ def run(evaluation: phases.Evaluation, calls: phases.Equations, work: phases.Equ
         values = evaluation.read(work_operands)
         results = jax.lax.cond(waited[0] == 0, evaluation.function(work), never, *values)
         evaluation.write(outputs, results)
-    # If XLA gave one side a buffer that the other has used, it would make it wait for the other.
+    # A last call keeps all these arrays alive. If XLA reused a buffer of the verbs for the work, or
+    # the reverse, it would make one wait for the other.
     in_use = [*operands, *work_operands, *evaluation.outputs(calls), *outputs]
     places = [place_of(call.params["config"]) for call in calls]
     _after([*evaluation.read(in_use), *places], has_side_effect=True)
 
 
 def _after(values: Sequence[Any], has_side_effect: bool = False) -> jax.Array:
-    """A zero that comes once the arrays among `values` have."""
+    """A zero that is ready once the arrays among `values` are."""
     arrays = [x for x in values if _is_plain(jax.typeof(x))]
     zero = jnp.zeros((), jnp.int32)
     types = [jax.ShapeDtypeStruct(zero.shape, zero.dtype)]

@@ -34,15 +34,20 @@ def exchange(
 def begin(
     verb: Verb, config: Config, operands: Arrays, results: Types, *, platform: str
 ) -> tuple[list[jax.Array], Callable[[list[jax.Array]], Arrays]]:
-    """Starts a verb on a stream of its own. It gives the arrays that the verb is writing, and the
-    function that waits for them. Where XLA would have to touch those, the verb runs at once."""
+    """Starts a verb on a stream of its own.
+
+    It gives the arrays that the verb is writing, and the function that waits for them. If XLA would
+    have to gather or repack those arrays before they are complete, or this JAX does not let moeway
+    list the call's GPUs, the whole verb runs here and that function does nothing.
+    """
     if not (
         members.CAN_BE_LISTED and all_axes_are_manual() and all(map(has_whole_bytes, operands))
     ):
         return [*exchange(verb, config, operands, results, platform=platform)], lambda done: done
 
     def finish(in_flight: list[jax.Array]) -> Arrays:
-        # The operands stay alive until here. XLA must not drop or merge one half alone.
+        # Passing the operands keeps them alive while the kernels read them. The side effect keeps
+        # XLA from dropping or merging the finish without its begin.
         aliases = {idx: idx for idx in range(len(in_flight))}
         target, arrays = f"moeway_{platform}_finish", [*in_flight, *operands]
         return custom_call(target, arrays, results, aliases=aliases, has_side_effect=True)
@@ -54,13 +59,16 @@ def begin(
 def _call(
     platform: str, is_beside: bool, verb: Verb, device: Device, operands: Arrays, results: Types
 ) -> Arrays:
+    """One device's custom call. With `is_beside` it only begins the verb, beside XLA's stream."""
     if platform == "emulated":
-        # It takes all that the call takes, so that XLA merges tickets only if it merges calls.
+        # The emulator orders its calls by tickets. Drawing one takes the call's own operands, so
+        # that XLA merges two draws only if it also merges their calls.
         draw = jax.ffi.ffi_call("moeway_emulated_ticket", _NUMBER, has_side_effect=is_beside)
         ticket = draw(*operands, config=device.packed_config, verb=verb)
         operands = [*operands, _gather(ticket, device)]
     if not members.CAN_BE_LISTED:
-        # With an operand, XLA shares the call and its gather between the verbs of a computation.
+        # The GPUs are then found by gathering each one's PE number. That call takes `place` only so
+        # that XLA shares it, and its gather, between the verbs of a computation.
         table = _gather(jax.ffi.ffi_call(f"moeway_{platform}_pe", _NUMBER)(device.place), device)
         return device.call(f"moeway_{platform}_{verb}", [table, *operands], results)
     attributes = {"positions": members.positions(device.mesh_axes), "beside": [is_beside]}

@@ -39,7 +39,8 @@ def exchange(
             got = neighbours.call(verb, config, operands, results)
             return _join_groups(config, muster, got) if verb == "route" else got
 
-        # A launch that is to raise an earlier fault starts none of these collectives.
+        # Adding the muster's zero makes these collectives wait for it, so a launch that raises an
+        # earlier fault starts none of them.
         if verb == "route":
             ids = operands[0] + zero.astype(operands[0].dtype)
             return plan.route(config, device, [ids, *operands[1:]], muster.check)
@@ -57,8 +58,12 @@ def exchange(
 
 
 def _takes_relays(verb: Verb, config: Config, tables: Arrays, arrays: Arrays) -> bool:
-    """A sum that is rounded once needs each row at its token. An expert is lent to few ranks, and
-    a relay would need room for all those of its rail."""
+    """Whether a verb's rows go through relays, and not through XLA's collectives alone.
+
+    A combine that rounds once cannot, because a relay would round its host's sum. Neither do the
+    parameters of experts: each is lent to few ranks, but a relay would need room for all the
+    experts of its rail.
+    """
     if config.carries_experts or (verb == "combine" and config.rounding == "once"):
         return False
     payloads = arrays[verb != "dot" and config.weighted :]
@@ -66,7 +71,8 @@ def _takes_relays(verb: Verb, config: Config, tables: Arrays, arrays: Arrays) ->
 
 
 def _join_groups(config: Config, muster: Muster, own_plan: Arrays) -> Arrays:
-    """Gives the kernels' plan for one expert group the status of the whole mesh, or raises."""
+    """Completes a route that the kernels have made within each expert group. It raises the fault of
+    any group, or with `on_error="flag"` puts it into the status, which covers the whole mesh."""
     *tables, status = own_plan
     if config.on_error == "flag":
         statuses = jax.lax.all_gather(status, muster.device.mesh_axes)

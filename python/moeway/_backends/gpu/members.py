@@ -1,4 +1,5 @@
-"""Writes into each verb on GPUs which device holds which rank, so that no collective has to say.
+"""Writes into each verb's custom call which GPU holds which rank, so that the program needs no
+collective to find out.
 
 JAX lowers a program for a mesh's shape, and says which devices it is for only when it compiles.
 Until then a call holds the `positions` of its members among those devices.
@@ -28,8 +29,8 @@ def positions(mesh_axes: Sequence[str]) -> list[int]:
 
 
 def fill_in(module: Any, devices: Sequence[jax.Device]) -> Any:
-    """The module to compile for `devices`. If it has such calls it is a copy, since JAX may compile
-    the original again for other devices."""
+    """The module to compile for `devices`, with their ids in each verb's call. If it has such calls
+    it is a copy, since JAX may compile the original again for other devices."""
     is_on_cpu = devices[0].platform == "cpu"
     if is_on_cpu and not os.environ.get("MOEWAY_HIP_LIBRARY"):
         return module
@@ -44,7 +45,8 @@ def fill_in(module: Any, devices: Sequence[jax.Device]) -> Any:
             return ir.WalkResult.ADVANCE
 
         copy.operation.walk(visit)
-        # A recorded call has no host code, so it could neither wait nor follow a call beside it.
+        # XLA may record a "recorded" target in a command buffer, and replay it without running its
+        # host code. So it could neither block, nor wait for a verb that runs on another stream.
         is_beside = any(words_of(call, "beside") != [0] for call in calls)
         may_record = not is_beside and not _native.rocm_is_blocking()
         for call in calls:
@@ -59,5 +61,5 @@ def _target(call: Any) -> str:
     return symbol(call, "call_target_name")
 
 
-#: Whether this JAX lets moeway do that. If not, each program gathers a table of its members.
+#: Whether this JAX lets moeway run `fill_in`. If not, each program gathers a table of its members.
 CAN_BE_LISTED = private.before_compiling(fill_in)

@@ -16,7 +16,8 @@ _TICKET = jax.ShapeDtypeStruct((1,), jnp.int32)
 
 @dataclasses.dataclass(frozen=True)
 class Neighbours:
-    """One device's view of them. The kernels take them for a whole mesh, and a seat for a rank."""
+    """One device's view of the ranks of its expert group on its host. To the kernels, those are the
+    whole mesh, and each one's seat is its rank."""
 
     #: "rocm" or "emulated", as in the names of the targets.
     platform: str
@@ -40,7 +41,8 @@ class Neighbours:
         return jax.lax.all_gather(x, self.axis_names, axis_index_groups=groups, tiled=True)
 
     def call(self, verb: Verb, config: Config, operands: Arrays, results: Types) -> Arrays:
-        """Makes a native call, whose tables count seats."""
+        """Runs a verb's kernels among these ranks. The tables among `operands` must name seats in
+        place of ranks."""
         ranks = self.topology.ranks
         config = dataclasses.replace(config, num_ranks=self.topology.num_seats)
         packed = np.array(config.pack(1), np.int32)

@@ -1,8 +1,9 @@
 """The verbs of an expert group that spans hosts.
 
-On each host, the rank that has a sender's seat is its *relay*. XLA's collectives bring each token
-to the relays that need it, and the kernels then take the relays' tokens for the host's own. The
-ranks of one seat form a *rail*, and no row crosses the network but along one.
+A rank's *seat* is its position among the ranks of its host, and the ranks that have the same seat
+form a *rail*. Rows cross the network only along a rail. So on each host, a sender has one *relay*:
+the rank there that is on its rail. XLA's collectives bring each token to the relays that need it,
+and the kernels then spread it within each host, as if it were the relay's own token.
 """
 
 import dataclasses
@@ -28,8 +29,9 @@ class Arrivals(NamedTuple):
     tokens: list[jax.Array]
     #: The `source` and `slots` of a native call on them.
     tables: list[jax.Array]
-    #: The position of each on the rail, and for each position on the rail the index of its token.
+    #: For each of the tokens, its position on the rail.
     origin: jax.Array
+    #: For each position on the rail, the index of its token among `tokens`.
     token_idx: jax.Array
 
 
@@ -122,8 +124,12 @@ class Relay:
         return Arrivals([*map(restore, arrays, payloads)], [source, slots], origin, index)
 
     def _seated_source(self, num_rows: int, indices: jax.Array | None) -> jax.Array:
-        """`source`, for relays that hold `num_rows` tokens each. `indices` holds every relay's
-        index for each position on its rail, unless the two are the same."""
+        """`source` as the kernels need it, in which a row comes from a relay's seat and an index
+        among the `num_rows` tokens that each relay holds.
+
+        `indices` gives that index for every relay and each position on its rail. It is `None` if
+        the index is the position itself.
+        """
         rank, token = jnp.divmod(self._source, self._num_tokens)
         seat, index = take(self._seats, rank), take(self._hosts, rank) * self._num_tokens + token
         if indices is not None:

@@ -19,7 +19,8 @@ _FOR_ONE_HOST = re.compile(rb"moeway_(rocm|emulated)_(pe|listed_|recorded_)")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Topology:
-    """The hosts of an expert group. Every group of the mesh lies on its own in the same way."""
+    """How the ranks of an expert group are divided between hosts. All expert groups of the mesh are
+    divided in the same way."""
 
     #: `[hosts, seats]`: the ranks on each host. A rank's *seat* is its position among those.
     ranks: np.ndarray
@@ -44,8 +45,8 @@ class Topology:
 
 
 def of_lowering(module: Any, config: Config) -> Topology | str | None:
-    """That of the mesh that is being lowered for, or why the kernels cannot serve it. It is `None`
-    for a mesh within one host."""
+    """The topology of the mesh that is being lowered for, or a string that says why the kernels
+    cannot serve that mesh. It is `None` for a mesh within one host."""
     if world.num_hosts() == 1:
         return None
     if not _IS_GUARDED:
@@ -64,7 +65,8 @@ def of_lowering(module: Any, config: Config) -> Topology | str | None:
 
 
 def of_hosts(hosts: np.ndarray) -> Topology | str:
-    """The same, from the host of each rank of each expert group."""
+    """The topology, or why there is none, from the host of each rank as `[expert groups,
+    ranks]`."""
     # Each rank is labelled with the first rank of its host.
     firsts = np.stack([(group[:, None] == group).argmax(1) for group in hosts])
     if (firsts != firsts[0]).any():
@@ -80,7 +82,8 @@ def _hosts_of(devices: Sequence[jax.Device]) -> list[int]:
 
 
 def _refuse_if_for_one_host(module: Any, devices: Sequence[jax.Device]) -> Any:
-    """The kernels of such a program would have to meet GPUs that they cannot reach."""
+    """Raises if a program that was lowered for one host is compiled for several. Its kernels would
+    have to meet GPUs that they cannot reach."""
     spans_hosts = world.num_hosts() > 1 and len(set(_hosts_of(devices))) > 1
     if spans_hosts and _FOR_ONE_HOST.search(bytecode(module)):
         raise ValueError(

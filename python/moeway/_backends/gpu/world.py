@@ -55,8 +55,8 @@ def ordinal(device: jax.Device) -> int:
 
 
 def obstacle() -> str | None:
-    """Why the kernels cannot serve, if so. It connects the GPUs, unless there are none here
-    because the process only lowers a program."""
+    """Why the kernels cannot serve, or `None` if they can. The first call connects the GPUs. A
+    process that has none can still lower a program for them, so that is no obstacle."""
     try:
         _native.rocm_architectures()
     except RuntimeError as error:

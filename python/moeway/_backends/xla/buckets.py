@@ -37,7 +37,8 @@ def placed(table: jax.Array, totals: jax.Array) -> Buckets:
 
 
 def owned(config: Config, totals: jax.Array) -> Buckets:
-    """Each queue whole on the rank that owns it, but for what overloaded ranks lend."""
+    """The buckets without a placement. Each queue lies whole on the rank that owns it, except for
+    the stretches that overloaded ranks hand to the spares of others."""
     shape = config.num_ranks, config.num_owned
 
     def by_owner(values: jax.Array, fill: int) -> jax.Array:
@@ -53,12 +54,14 @@ def owned(config: Config, totals: jax.Array) -> Buckets:
 
 
 def find(config: Config, buckets: Buckets, queue: jax.Array, position: jax.Array) -> jax.Array:
-    """The flat index of the bucket that is asked for each position, if any is."""
+    """For each position in a queue, the flat index of the bucket whose stretch holds it. If none
+    does, the result is some other bucket, so the caller must compare the queues."""
     if not config.is_balanced:
         return queue
     queues, begin, end = (part.ravel() for part in buckets)
     lengths = jnp.zeros(config.num_queues, jnp.int32).at[queues].add(end - begin)
-    # With the queues laid end to end, the stretches that are not empty tile one line.
+    # With the queues laid end to end, the stretches that are not empty cover one range without
+    # gaps, so a binary search finds the one that holds a position.
     first = starts(lengths)
     keys = jnp.where(end > begin, take(first, queues) + begin, _native.MAX_ROWS)
     order = jnp.argsort(keys).astype(jnp.int32)
@@ -74,7 +77,12 @@ def num_blocks(config: Config, num_rows: jax.Array) -> jax.Array:
 
 
 def _lend(config: Config, buckets: Buckets) -> Buckets:
-    """Each step fills one rank's spares, so there are fewer steps than ranks."""
+    """Moves stretches from overloaded ranks to the spares of ranks with room, in the same steps as
+    `lend` in `rust/core/plan/buckets.rs`, which explains them.
+
+    Each step fills one rank's spares, so there are fewer steps than ranks. A rank's `excess` is the
+    number of blocks by which it is over its limit, and is negative if it has room.
+    """
     num_ranks, num_owned = config.num_ranks, config.num_owned
     width = min(config.num_spares, num_owned)
     spares = slice(num_owned, num_owned + width)
@@ -110,7 +118,7 @@ def _lend(config: Config, buckets: Buckets) -> Buckets:
 
 
 def _saturating_sum(sizes: jax.Array) -> jax.Array:
-    """The sum of a few sizes, held to the largest int32."""
+    """The sum of some int32 sizes, or the largest int32 if it would overflow."""
     low = (sizes & 0xFFFF).sum(dtype=jnp.int32)
     high = (sizes >> 16).sum(dtype=jnp.int32) + (low >> 16)
     return jnp.where(high >> 15 > 0, _native.MAX_ROWS, high << 16 | low & 0xFFFF)

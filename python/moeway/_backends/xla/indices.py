@@ -17,7 +17,8 @@ def in_order(sizes: jax.Array, budget: jax.Array | int) -> jax.Array:
 def evenly(sizes: jax.Array, budget: jax.Array | int) -> jax.Array:
     """Cuts the largest sizes along the last axis to one level, the highest that fits. What is then
     left of the budget goes to the first that were cut, one each."""
-    # If the sizes before this one stay whole, the others share the rest. The best such share wins.
+    # For each size in ascending order: the level if all smaller sizes stay whole, and it and the
+    # larger ones share the rest of the budget. The highest of those is the true level.
     num_sharing = jnp.arange(sizes.shape[-1], 0, -1, dtype=jnp.int32)
     shares = (budget - starts(jnp.sort(sizes), sizes.ndim - 1)) // num_sharing
     level = jnp.minimum(sizes, shares.max(-1, keepdims=True))
@@ -31,7 +32,8 @@ def number(group: jax.Array, item: jax.Array, num_groups: int) -> tuple[jax.Arra
     An entry whose group is `num_groups` belongs to none, and its number means nothing.
 
     Returns:
-        The number of each entry's item within its group, and the distinct items of each group.
+        The number of each entry's item within its group, and how many distinct items each group
+        has.
     """
     if len(group) == 0:
         return group, jnp.zeros_like(group, shape=num_groups)

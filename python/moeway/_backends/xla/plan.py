@@ -73,7 +73,7 @@ def verify(config: Config, device: Device, operands: Arrays, report: faults.Repo
 
 
 def _fit(config: Config, sizes: jax.Array, budget: jax.Array | int) -> jax.Array:
-    """Cuts each row of `sizes` to its budget. The cheaper way serves for a cut that will raise."""
+    """Cuts each row of `sizes` to its budget: evenly for a trim, and otherwise from the end."""
     return (evenly if config.trims else in_order)(sizes, budget)
 
 
@@ -88,7 +88,8 @@ def _assign_rows(
     queues, begin, end = (part.ravel() for part in layout)
     each = jax.vmap(take)
 
-    # `[ranks, buckets]`: the part of a rank's tokens in the queue that lies in the stretch.
+    # `[ranks, buckets]`: which of a rank's tokens in the bucket's queue lie in its stretch, how
+    # many of those are kept, and the row at which they start.
     positions = starts(tallies.counts, axis=0)
     position, count = (take(x.T, queues).T for x in (positions, tallies.counts))
     first, last = (jnp.clip(bound - position, 0, count) for bound in (begin, end))
@@ -111,7 +112,8 @@ def _assign_rows(
 def _keep_by_priority(
     token: jax.Array, own: tally.Tallies, bucket: jax.Array, shares: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Which of one rank's slots are kept, and their places among its rows in their buckets."""
+    """Which of one rank's slots are kept, and for each its position among the rows that this rank
+    sends to its bucket. Slots that share a row count with the highest of their priorities."""
     num_slots, num_buckets = len(token), len(shares)
     is_asked = bucket < num_buckets
     entry = jnp.where(is_asked, take(starts(own.counts), own.queue) + own.nth, num_slots)
@@ -123,6 +125,8 @@ def _keep_by_priority(
 
 
 def _find_unlike_placement(config: Config, tables: jax.Array, first_device: jax.Array) -> jax.Array:
+    """The fault record for the first entry in which a rank's placement differs from rank 0's. Its
+    last word holds rank 0's entry."""
     differs = tables != tables[0]
     rank, idx = jnp.divmod(jnp.argmax(differs).astype(jnp.int32), tables.shape[1])
     cause = differs[rank, idx] * faults.UNLIKE_PLACEMENT

@@ -70,7 +70,8 @@ def _sum_once(transport: Transport, rows: jax.Array, weights: jax.Array | None) 
         used &= _is_first(slots)
         weights = used.astype(wide)
 
-    # A dense exchange must allow for the worst case, where partial sums are often the smaller.
+    # A dense exchange must have room for the worst case. One unrounded partial sum for each token
+    # is often smaller than that many rows, and then those sums travel in their place.
     sum_bytes = transport.num_tokens * wide.itemsize
     sums_are_smaller = sum_bytes < transport.most_rows_per_peer * rows.dtype.itemsize
     if sums_are_smaller and not (transport.ragged or config.wire):
@@ -108,8 +109,8 @@ def _sum_by_rank(transport: Transport, rows: jax.Array, weights: jax.Array | Non
 
 
 def dot(transport: Transport, operands: Arrays, results: Types) -> Arrays:
-    """Each token times each of its rows. The tokens go to the rows, and one number comes back,
-    unless a row is only one number."""
+    """The product of each token with each of its rows. The tokens go to the rows, and one number
+    for each row comes back. If a row is only one number, it comes to the token instead."""
     (x, rows), (result,) = operands, results
     blank = _blank(transport, result)
     if transport.is_empty or rows.size == 0:
@@ -177,8 +178,8 @@ def _weights_of(gates: jax.Array) -> jax.Array:
 def _send_gated(
     transport: Transport, parts: tuple[jax.Array, ...], weights: jax.Array
 ) -> tuple[tuple[jax.Array, ...], jax.Array, jax.Array]:
-    """`Transport.send` for encoded tokens and their gates. A ragged exchange costs a meeting of
-    the ranks however narrow it is, so there the gates travel at the end of the first part."""
+    """`Transport.send` for encoded tokens and their `_gates`. All ranks must meet for each ragged
+    exchange, however little it moves. So there the gates are appended to the first of `parts`."""
     gates = _gates(transport, weights)
     if not transport.ragged:
         (parts, gates), token_idx = transport.send((parts, gates))

@@ -39,7 +39,8 @@ class Transport:
 
     @property
     def most_rows_per_peer(self) -> int:
-        """The most rows that one rank can hold for another."""
+        """The most rows that one rank can hold of another's tokens. A dense exchange has room for
+        that many from each peer."""
         per_token = min(self.slots.shape[1], self.config.num_local_buckets)
         return min(self.config.capacity, self.num_tokens * per_token)
 
@@ -48,8 +49,9 @@ class Transport:
         """The most rows that this rank's tokens can have on all ranks."""
         num_tokens, top_k, _ = self.slots.shape
         if self.config.carries_experts:
-            # Each expert is at home, and is lent whole at most once. A loan splits at most one.
-            # The parts of `chunks=` each have a plan, and their loans travel together.
+            # Here a token is an expert, with a slot for each rank and each part of `chunks=`. It
+            # has one row on its own rank. In each part's plan it is lent whole at most once, and
+            # each of the `num_ranks - 1` steps of lending splits at most one expert more.
             num_ranks = self.config.num_ranks
             lent = top_k // num_ranks * (num_tokens + num_ranks - 1)
             return min(num_tokens * top_k, num_tokens + lent)
@@ -155,9 +157,12 @@ class Transport:
         most_sent: int,
         most_received: int,
     ) -> tuple[Any, jax.Array]:
-        """Each side lists pairs of a peer and a row of the sender's, with `num_ranks` for no peer.
+        """Sends rows of `arrays` to peers. It gives what arrived, and the index there of each entry
+        of `incoming`.
 
-        Both sort them, so they agree on the order of the rows without being told.
+        `outgoing` and `incoming` each list pairs of a peer and a number that identifies a row of
+        the sender's, with `num_ranks` for no peer. In `outgoing`, the number is the row's index.
+        Both sides sort their pairs, so they agree on the order of the rows without being told.
         """
         num_ranks = self.config.num_ranks
         nth_sent, send_sizes = number(*outgoing, num_ranks)
@@ -178,8 +183,8 @@ class Transport:
             packed = take(x, order)
             if not self.ragged:
                 return self.swap(packed)
-            # No row that stays unfilled is used. Zeros depend on nothing, so XLA would make the
-            # buffers of all exchanges early, and hold them together.
+            # The rows that stay unfilled are never used, so any value serves. Zeros would depend on
+            # nothing, so XLA would make the buffers of all exchanges early, and hold them together.
             unfilled = jnp.broadcast_to(packed[:1], (most_received, *x.shape[1:]))
             num_rows = min(most_sent, most_received)
             row_bytes = packed.size // most_sent * x.itemsize
