@@ -29,8 +29,9 @@ def grouped_matmul(
     """Multiplies each expert's rows by that expert's matrix.
 
     On the CPU, and on a GPU before JAX 0.10.2, `jax.lax.ragged_dot` multiplies every row of the
-    buffer by every expert. There this visits only the rows in use and the experts that have some,
-    and it reads narrow operands as they are stored. Elsewhere it is `ragged_dot`.
+    buffer by every expert. On those platforms, this function visits only the rows in use and the
+    experts that have some, and it reads narrow operands as they are stored. Elsewhere it calls
+    `ragged_dot`.
 
         rows = moeway.grouped_matmul(rows, w_experts, routing.group_sizes)
         rows = moeway.grouped_matmul(rows, moeway.quantize(w_experts, "fp8", axis=1), sizes)
@@ -104,7 +105,8 @@ def _result_dtype(rows: Operand, weights: Operand, preferred: DTypeLike | None) 
 
 
 def _settled(precision: jax.lax.PrecisionLike) -> Any:
-    """A precision as `jax.lax.dot` settles it here and now. JAX raises for one that it lacks."""
+    """The precision that `jax.lax.dot` would use now, with JAX's default applied. The product is
+    lowered later, when that default may have changed. JAX raises for a precision that it lacks."""
     if precision is None and jax.config.jax_default_matmul_precision is None:  # type: ignore[attr-defined]
         return None
     vector = jax.ShapeDtypeStruct((1,), np.float32)

@@ -52,7 +52,8 @@ def _as_bytes(x: jax.Array) -> jax.Array:
 def load(
     x: Stored, row_idx: jax.Array, height: Any, column_idx: jax.Array, width: int, *matrix_idx: Any
 ) -> jax.Array:
-    """Some rows and columns of a matrix, with zeros for those past `height` and `width`."""
+    """The block of a matrix at some rows and columns, widened and scaled. It has zeros past
+    `height` and `width`. For a stack of matrices, `matrix_idx` chooses one."""
     index, mask = _window(row_idx, height, column_idx, width, *matrix_idx)
 
     def read(ref: Any, block: tuple[int, ...]) -> jax.Array:
@@ -70,7 +71,8 @@ def load(
     scales = read(x.scales, x.block)
     if scales.dtype == np.uint8:
         codes = scales.astype(jnp.int32)
-        # With the top bit of the fraction, the least power is 2^-127 and the greatest is NaN.
+        # A code is a float32's exponent. Codes 0 and 255 would give zero and infinity, so they also
+        # get the top bit of the fraction, which makes them 2^-127 and NaN.
         is_extreme = ((codes == 0) | (codes == 255)).astype(jnp.int32)
         scales = _as_float(codes << _FRACTION_BITS | is_extreme << _FRACTION_BITS - 1)
     return values.astype(jnp.float32) * scales
@@ -99,6 +101,8 @@ def _widen(codes: jax.Array, dtype: np.dtype) -> jax.Array:
     subnormal = magnitudes.astype(jnp.float32) * np.float32(info.smallest_subnormal)
     values = jnp.where(magnitudes < 1 << info.nmant, subnormal, normal)
 
+    # The formats differ in which codes are infinite or NaN, so NumPy is asked. In the `fnuz`
+    # formats, NaN has the code of a negative zero.
     with np.errstate(invalid="ignore"):
         table = np.arange(sign_bit + 1, dtype=np.uint8).view(dtype).astype(np.float32)
     for is_special, special in (np.isinf, np.inf), (np.isnan, np.nan):

@@ -18,12 +18,14 @@ from moeway._grouped.blocks import load, store, stored
 from moeway._grouped.operands import Operand, common_dtype
 from moeway._jax.compat import result_like
 
-#: The heights of the blocks in which a tile's rows are multiplied; it takes the first that covers
-#: them. Triton's blocks are powers of two, from 16. Those of a tile share one read of the weights.
+#: A *tile* is a run of one group's rows. It is multiplied in blocks of these heights, and takes the
+#: first entry that covers its rows. Triton's blocks are powers of two, from 16. The blocks of a
+#: tile share one read of the weights.
 _HEIGHTS = (16,), (32,), (32, 16), (64,), (128,)
 _TILE_ROWS = sum(_HEIGHTS[-1])
 #: The most columns of a program's result, and the bytes of a row that one step of its sum takes.
 _COLUMNS, _STEP_BYTES = 128, 128
+#: The shortest side of a block that Triton multiplies.
 _LEAST = 16
 #: A GPU's limit on every axis of a grid but the first.
 _MAX_GRID = 65_535
@@ -32,7 +34,7 @@ _MAX_GRID = 65_535
 def can_multiply(
     rows: Operand, other: Operand, num_groups: int, dtype: np.dtype, precision: Any
 ) -> bool:
-    """Whether the kernels take operands of these types."""
+    """Whether the kernels take operands of these shapes and dtypes, at this precision."""
     num_across = pl.cdiv(max(*rows.shape[1:], *other.shape[1:]), _COLUMNS)
     num_programs = (rows.shape[0] // _TILE_ROWS + num_groups + 1) * num_across
     fits = max(num_groups, num_across) <= _MAX_GRID and max(rows.shape[0], num_programs) < 2**30
@@ -128,6 +130,7 @@ def over_groups(
             ours = load(left, block, end, down, height)
             return total + _dot(ours.T, load(right, block, end, across, width), common, precision)
 
+        # The group's rows are summed in whole steps, and the remainder in the shortest blocks.
         num_whole = jax.lax.div(end - first, np.int32(step))
         rest = first + num_whole * step
         num_short = jax.lax.div(end - rest + (_LEAST - 1), np.int32(_LEAST))

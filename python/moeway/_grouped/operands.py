@@ -1,4 +1,4 @@
-"""What every way to make the product needs to know about its operands."""
+"""What every implementation of the product needs to know about its operands."""
 
 from typing import Literal
 

@@ -20,7 +20,8 @@ _LARGE_TILE, _SMALL_TILE = 128, 8
 def by_tiles(
     sizes: jax.Array, left: jax.Array, right: jax.Array, gives: Role, dtype: np.dtype
 ) -> jax.Array:
-    """For operands and a result that are floats of 16 bits or more."""
+    """The product for operands and a result that are floats of 16 bits or more. The loop visits
+    only the groups that have rows."""
     shape = result_shape(sizes, left, right, gives)
     out = jnp.zeros_like(left, dtype, shape)
     if left.size == 0 or right.size == 0 or sizes.size == 0:
@@ -60,7 +61,8 @@ def by_tiles(
 
 
 def _as_bits(x: jax.Array) -> jax.Array:
-    """XLA would widen the whole of a 16-bit float array around a loop, but leaves integers be."""
+    """16-bit floats as integers, and any other array as it is. XLA would widen the whole of a
+    16-bit float array around a loop, but it leaves integers alone."""
     return jax.lax.bitcast_convert_type(x, jnp.uint16) if x.dtype.itemsize == 2 else x
 
 

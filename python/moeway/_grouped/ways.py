@@ -30,7 +30,7 @@ GROUPS_ON_GPUS = (0, 10, 2)
 
 
 def for_cpus(ctx: Any) -> Any:
-    """The way for the CPU."""
+    """The way for the CPU: moeway's kernel, unless XLA's own operations are the better choice."""
     return _by_tiles_if_large if _needs_plain_xla(ctx) else natively
 
 
@@ -46,8 +46,11 @@ def for_gpus(ctx: Any) -> Any:
 
 
 def _needs_plain_xla(ctx: Any) -> bool:
+    """Whether the program is exported or XLA must partition it, either of which a kernel
+    hinders."""
     module, mesh = ctx.module_context, jax.sharding.get_abstract_mesh()
-    # JAX exports a kernel only on request, and no other JAX need read this one's Triton.
+    # JAX exports a custom call only if its safety check is disabled, and another release of JAX may
+    # be unable to read this one's Triton code.
     if module.lowering_parameters.for_export:
         return True
     # XLA cannot partition a kernel, and would gather the experts of all devices.
@@ -85,7 +88,8 @@ def natively(
 def _by_tiles_if_large(
     sizes: jax.Array, left: Operand, right: Operand, gives: Role, dtype: np.dtype, precision: Any
 ) -> jax.Array:
-    """XLA's loops would widen the whole of a narrow operand, so those go to the kernel too."""
+    """XLA's loop over tiles, where it is fast enough. The kernel still takes products with few
+    rows, and those with a narrow operand, the whole of which XLA's loop would widen."""
     if isinstance(left, Quantized) or isinstance(right, Quantized):
         return natively(sizes, left, right, gives, dtype)
     has_few_rows = gives == "out" and left.shape[0] <= _FEW_ROWS * len(sizes)
