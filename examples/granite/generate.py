@@ -17,7 +17,9 @@ def main() -> None:
     parser = options.parser(__doc__)
     parser.add_argument("prompt", nargs="?", default=options.PROMPT)
     parser.add_argument("--max-tokens", type=options.positive, default=128)
-    parser.add_argument("--wire", choices=["fp8", "fp4"], help="quantise the rows that travel")
+    parser.add_argument(
+        "--wire", choices=options.WIRE_FORMATS, help="quantise the rows that travel"
+    )
     parser.add_argument("--matmul", choices=MATMULS, default="grouped_matmul")
     parser.add_argument("--experts", choices=options.EXPERT_FORMATS, help="hold them in 8 bits")
     args = parser.parse_args()

@@ -9,6 +9,7 @@ from checkpoint import AXIS, DEFAULT
 from jax.sharding import Mesh
 
 PROMPT = "Explain in a few sentences how a mixture-of-experts language model works."
+WIRE_FORMATS = "fp8", "fp4", "mxfp8", "mxfp4"
 EXPERT_FORMATS = "int8", "fp8", "mxfp8"
 
 

@@ -28,6 +28,7 @@ from model import (
 
 import moeway
 
+WIRE_FORMATS = "fp8", "fp4", "mxfp8", "mxfp4"
 SEQUENCES_PER_DEVICE = 4
 ROUTER_LOSS_WEIGHT = 0.02
 #: How far the two losses may part. Once rounding flips one choice of expert, they drift.
@@ -90,7 +91,7 @@ def arguments() -> argparse.Namespace:
         "--router", choices=["balance", "collapse"], default="balance", help="what its loss rewards"
     )
     narrow = parser.add_mutually_exclusive_group()
-    narrow.add_argument("--wire", choices=["fp8", "fp4"], help="quantise the rows that travel")
+    narrow.add_argument("--wire", choices=WIRE_FORMATS, help="quantise the rows that travel")
     narrow.add_argument("--fp8", action="store_true", help="fp8 experts, beside bfloat16 ones")
     parser.add_argument("--backend", choices=["auto", "native", "xla"], default="auto")
     parser.add_argument("--text", type=Path, help="by default, Python's own help topics")
