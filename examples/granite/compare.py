@@ -1,5 +1,5 @@
 """Checks the spread model against a dense run on one device, with spares and a placement too, and
-measures each wire format."""
+measures what the wire formats fp8 and fp4 do to its logits."""
 
 import sys
 
@@ -55,8 +55,10 @@ def main() -> int:
     tokens, answers = prompt + dense_answer, {None: answer}
     logits = {wire: model.logits(tokens) for wire, model in models.items()}
 
-    def try_balanced(name: str, **options: int) -> None:
-        model = Model(config, weights, mesh, spread_experts(mesh, backend=args.backend, **options))
+    def try_balanced(name: str, **moe_options: int) -> None:
+        model = Model(
+            config, weights, mesh, spread_experts(mesh, backend=args.backend, **moe_options)
+        )
         answers[name] = generate(f"with {name}", model, prompt, args.max_tokens)
         logits[name] = model.logits(tokens)
 

@@ -103,8 +103,8 @@ def _forward(
         token_spec=P(batch, length, "tensor"),
         # These leave out the fsdp axes, so XLA gathers the parameters along them.
         param_specs=(P("expert", None, "tensor"),) * 2 + (P("expert", "tensor"),),
-        # MaxText has JAX leave axes of size 1 out of types, and the check then refuses to gather
-        # along them.
+        # MaxText sets JAX to leave mesh axes of size 1 out of types, and with `check_vma`, JAX then
+        # refuses to gather along such an axis.
         check_vma=False,
         return_routing=True,
         **options,

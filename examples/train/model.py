@@ -87,7 +87,7 @@ def dense_experts(capacity: float, num_groups: int, num_ranks: int) -> Experts:
     ) -> tuple[jax.Array, None]:
         up, down = params
         chosen = jax.nn.one_hot(ids, len(up))
-        # A rank's queue holds its first expert's tokens, then its second's, and so on.
+        # A rank's buffer holds its first expert's tokens, then its second's, until it is full.
         queues = chosen.sum(-2).reshape(num_groups, -1, len(up)).swapaxes(1, 2)
         fits = queues.reshape(num_groups, num_ranks, -1).cumsum(-1) <= capacity
         kept = fits.reshape(queues.shape).swapaxes(1, 2).reshape(*ids.shape[:-1], -1)
@@ -106,7 +106,8 @@ def balance_loss(probabilities: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def collapse_loss(probabilities: jax.Array) -> jax.Array:
-    """The opposite: 0 when every token is sure of the first two experts, which share a rank."""
+    """The opposite: 0 when every token is sure of the first two experts. With up to 4 ranks, those
+    are both on rank 0."""
     return -jnp.log(probabilities[..., :2].sum(-1)).mean()
 
 

@@ -118,7 +118,8 @@ def main() -> int:
     batches = sample(text, args.steps, SEQUENCES_PER_DEVICE * num_devices, sizes.length)
     capacity = math.ceil(args.capacity_factor * SEQUENCES_PER_DEVICE * sizes.length * sizes.top_k)
     bounds = {"capacity": capacity, "on_overflow": "drop"}
-    # Which tokens are dropped turns on the last bit, so drops would magnify fp8's rounding.
+    # One changed choice of expert changes which other tokens are dropped. So drops would magnify
+    # fp8's rounding, and that run uses spares too.
     if args.spares or args.fp8:
         bounds = {"spares": sizes.num_experts // args.ep}
     if args.fp8:
