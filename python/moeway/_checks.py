@@ -1,6 +1,6 @@
 """Checks for the mistakes that shapes and options show at trace time.
 
-Each function raises unless its argument is what its docstring describes.
+Each check raises unless its argument is what its docstring describes.
 """
 
 import math

@@ -87,7 +87,7 @@ class Config:
         on_overflow = get_args(OnOverflow).index(self.on_overflow)
         wire = (None, *get_args(Wire)).index(self.wire)
         counts = self.num_spares, self.num_placed, self.num_rounds
-        reports = True  # Only the programs of release 0.1.0 lack a route's last three results.
+        reports = True  # A route gives all the arrays of `tables.plan_shapes`.
         flags = self.prioritised, self.on_error == "flag", reports
         sums = self.rounding == "twice", self.with_products
         return _native.pack_config(

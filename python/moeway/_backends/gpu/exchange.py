@@ -40,9 +40,8 @@ def begin(
     have to gather or repack those arrays before they are complete, or this JAX does not let moeway
     list the call's GPUs, the whole verb runs here and that function does nothing.
     """
-    if not (
-        members.CAN_BE_LISTED and all_axes_are_manual() and all(map(has_whole_bytes, operands))
-    ):
+    stay_untouched = all_axes_are_manual() and all(map(has_whole_bytes, operands))
+    if not (members.CAN_BE_LISTED and stay_untouched):
         return [*exchange(verb, config, operands, results, platform=platform)], lambda done: done
 
     def finish(in_flight: list[jax.Array]) -> Arrays:

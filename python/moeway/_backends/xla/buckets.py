@@ -91,9 +91,8 @@ def _lend(config: Config, buckets: Buckets) -> Buckets:
         (queue, begin, end), excess = state
         lender, borrower = jnp.argmax(excess), jnp.argmin(excess)
         over, room = jnp.maximum(excess, 0), jnp.maximum(-excess, 0)
-        unmet = over.at[lender].set(0).sum(dtype=jnp.int32) - _saturating_sum(
-            room.at[borrower].set(0)
-        )
+        others_over = over.at[lender].set(0).sum(dtype=jnp.int32)
+        unmet = others_over - _saturating_sum(room.at[borrower].set(0))
         wanted = jnp.minimum(room[borrower], over[lender] + jnp.maximum(unmet, 0))
 
         own = num_blocks(config, end[lender, :num_owned])
@@ -118,7 +117,7 @@ def _lend(config: Config, buckets: Buckets) -> Buckets:
 
 
 def _saturating_sum(sizes: jax.Array) -> jax.Array:
-    """The sum of some int32 sizes, or the largest int32 if it would overflow."""
+    """The sum of a few int32 sizes, or the largest int32 if it would overflow."""
     low = (sizes & 0xFFFF).sum(dtype=jnp.int32)
     high = (sizes >> 16).sum(dtype=jnp.int32) + (low >> 16)
     return jnp.where(high >> 15 > 0, _native.MAX_ROWS, high << 16 | low & 0xFFFF)

@@ -122,14 +122,13 @@ class Transport:
             What arrived, and for each slot the index of its row there.
         """
         capacity, (num_tokens, top_k, _) = self.config.capacity, self.slots.shape
+        most_from_peers = self.config.num_ranks * self.most_rows_per_peer
         arrived, idx = self._exchange(
             rows,
             outgoing=(self._senders(), jnp.arange(capacity, dtype=jnp.int32)),
             incoming=(self._destinations(), self.slots[..., 1].ravel()),
             most_sent=capacity,
-            most_received=min(
-                self.most_rows_of_tokens, self.config.num_ranks * self.most_rows_per_peer
-            ),
+            most_received=min(self.most_rows_of_tokens, most_from_peers),
         )
         return arrived, idx.reshape(num_tokens, top_k)
 
@@ -172,9 +171,8 @@ class Transport:
             starts_at_peers = self.swap(receive_starts)
         else:
             most_sent = num_ranks * self.most_rows_per_peer
-            send_starts = receive_starts = (
-                jnp.arange(num_ranks, dtype=jnp.int32) * self.most_rows_per_peer
-            )
+            send_starts = jnp.arange(num_ranks, dtype=jnp.int32) * self.most_rows_per_peer
+            receive_starts = send_starts
         peer, row = outgoing
         places = jnp.where(peer < num_ranks, take(send_starts, peer) + nth_sent, most_sent)
         order = jnp.zeros(most_sent, jnp.int32).at[places].set(row, mode="drop")
