@@ -1,4 +1,4 @@
-"""Two hosts of two GPUs. Connecting them is slow, so one job runs the body of every test."""
+"""Two hosts of two GPUs. Connecting them is slow, so all the checks share one job."""
 
 import collections
 import contextlib
@@ -21,7 +21,7 @@ import multi_gpu
 from moeway import mori, rocm
 from moeway._backends import xla
 from moeway._backends.gpu import topology
-from support import WHOLE, harness, inputs, launch, model, reference
+from support import WHOLE, harness, inputs, launch, model, reference, shared_job
 
 #: GPUs 0 and 1 are on one host. The order shows that a rank's host is not taken from its number.
 MIXED = (2, 0, 1, 3)
@@ -62,6 +62,18 @@ def error_of(program, *operands):
         messages.add(str(caught.value))
     (message,) = messages
     return message
+
+
+def a_failure_to_connect_one_host_reaches_the_other_and_can_be_mended():
+    for size, cause in [
+        ("1T", r"GPU 2 of the job: GPU 0 of its host: .*no room"),
+        ("9M", r"heap_size is 8388608 on GPU 0 of the job, but 9437184 on GPU 2"),
+    ]:
+        moeway.configure(heap_size=size if launch.index() == 1 else "8M")
+        with pytest.raises(RuntimeError, match=cause):
+            rocm.connect()
+    moeway.configure(heap_size="8M")
+    rocm.connect()
 
 
 def groups_within_hosts_train_with_the_kernels_alone():
@@ -232,7 +244,9 @@ def the_drop_in_points_to_the_verbs():
         mori.jax.shmem_init_attr(launch.index(), 2)
 
 
-BODIES = [
+CHECKS = [
+    # This comes first, because it leaves the hosts connected for the others.
+    a_failure_to_connect_one_host_reaches_the_other_and_can_be_mended,
     groups_within_hosts_train_with_the_kernels_alone,
     *[verbs_across_hosts_match_the_reference_in_dense_collectives] * WHOLE,
     verbs_across_hosts_match_the_reference_in_ragged_collectives,
@@ -247,33 +261,14 @@ BODIES = [
 ]
 
 
-def run_bodies():
-    """First, a failure to connect one host must reach the other."""
-    for size, cause in [
-        ("1T", r"GPU 2 of the job: GPU 0 of its host: .*no room"),
-        ("9M", r"heap_size is 8388608 on GPU 0 of the job, but 9437184 on GPU 2"),
-    ]:
-        moeway.configure(heap_size=size if launch.index() == 1 else "8M")
-        with pytest.raises(RuntimeError, match=cause):
-            rocm.connect()
-    moeway.configure(heap_size="8M")
-    rocm.connect()
-    for body in BODIES:
-        body()
-        print(f"{body.__name__} has passed", flush=True)
-
-
 @pytest.fixture(scope="module")
 def job():
-    with launch.start(run_bodies, **multi_gpu.two_hosts()) as job:
-        yield job
-        job.results()
+    return shared_job.run(CHECKS, **multi_gpu.two_hosts())
 
 
-@pytest.mark.parametrize("name", [body.__name__ for body in BODIES])
-def test_on_two_hosts(job, name):
-    for idx in range(2):
-        job.wait_for_output(idx, f"{name} has passed")
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_two_hosts(job, check):
+    job.assert_passed(check)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 """What the Python tests share.
 
 `reference` is the verbs in plain NumPy, `harness` runs a rank's function on global NumPy arrays,
-`launch` starts jobs of several processes, and `rerun` repeats the contract suite elsewhere.
+`launch` starts jobs of several processes, `shared_job` lets several tests share one such job, and
+`rerun` repeats the contract suite on another back end or in several processes.
 """
 
 import os

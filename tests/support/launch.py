@@ -98,6 +98,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def name_of(fn):
+    """The module and the name by which a process of a job finds a top-level function."""
+    module = Path(fn.__code__.co_filename).resolve().relative_to(TESTS).with_suffix("")
+    return ".".join(module.parts), fn.__name__
+
+
+def find(module, name):
+    """The function that `name_of` has named."""
+    return getattr(importlib.import_module(module), name)
+
+
 @contextlib.contextmanager
 def start(
     fn,
@@ -122,7 +133,6 @@ def start(
         distributed: False leaves `jax.distributed` out; a dict holds options for `initialize`.
         timeout: The seconds that the whole job may take.
     """
-    module = Path(fn.__code__.co_filename).resolve().relative_to(TESTS).with_suffix("")
     options = None
     if distributed:
         coordinator = coordinator or f"127.0.0.1:{free_port()}"
@@ -139,7 +149,7 @@ def start(
 
     with tempfile.TemporaryDirectory(prefix="moeway-job-") as folder:
         job = Job(Path(folder), timeout)
-        task = (".".join(module.parts), fn.__name__, args, devices, options)
+        task = (*name_of(fn), args, devices, options)
         (job.folder / "task").write_bytes(pickle.dumps(task))
         try:
             for idx in range(processes):
@@ -201,7 +211,7 @@ def _serve(folder):
     if options:
         jax.distributed.initialize(process_id=idx, **options)
     try:
-        value = getattr(importlib.import_module(module), name)(*args)
+        value = find(module, name)(*args)
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException:

@@ -1,12 +1,14 @@
 """The launcher and the harness, which every test of several processes relies on."""
 
+import atexit
+import os
 import time
 
 import jax
 import numpy as np
 import pytest
 
-from support import harness, launch
+from support import harness, launch, shared_job
 
 
 def sum_over_ranks(x):
@@ -32,3 +34,31 @@ def test_one_failure_ends_a_job_and_shows_its_output():
     ):
         job.results()
     assert [process.returncode for process in job.processes] == [-9, 1]
+
+
+def passes():
+    pass
+
+
+def fails():
+    raise KeyError("the check's own failure")
+
+
+def spoils_the_exit():
+    atexit.register(os._exit, 3)
+
+
+def test_a_failed_check_of_a_shared_job_fails_its_own_test_and_the_later_ones():
+    job = shared_job.run([passes, fails, spoils_the_exit], processes=1, distributed=False)
+    job.assert_passed(passes)
+    with pytest.raises(pytest.fail.Exception, match="the check's own failure"):
+        job.assert_passed(fails)
+    with pytest.raises(pytest.fail.Exception, match="did not run, because fails failed"):
+        job.assert_passed(spoils_the_exit)
+
+
+def test_a_shared_job_that_does_not_exit_cleanly_fails_its_last_check():
+    job = shared_job.run([passes, spoils_the_exit], processes=1, distributed=False)
+    job.assert_passed(passes)
+    with pytest.raises(pytest.fail.Exception, match=r"exit statuses are \[3\]"):
+        job.assert_passed(spoils_the_exit)
