@@ -12,7 +12,9 @@ from jax import lax
 import moeway
 from support import harness, launch, model
 
-#: Longer than one of Python's own threads can hold an error back.
+pytestmark = pytest.mark.once
+
+#: This is longer than one of Python's own threads can hold an error back.
 DELAY_SECONDS = 4
 #: A stranded rank would make XLA abort the process after this long.
 SHORT_FUSE = "--xla_cpu_collective_call_terminate_timeout_seconds=20"
@@ -36,7 +38,9 @@ def seconds_to_fail(program, x, delay, read=jax.block_until_ready):
     return time.monotonic() - start
 
 
-def fail_beside_a_late_psum():
+def time_the_errors():
+    """The seconds that an error takes in each case that the tests name."""
+
     def with_delay(late):
         def layer(ids, x, delays):
             # Both branches have work of their own, so that XLA runs them side by side.
@@ -51,22 +55,39 @@ def fail_beside_a_late_psum():
     x = np.ones((128, 64), np.float32)
     computing = with_delay(lambda y, steps: model.late(y, steps.astype(jnp.int32)))
     steps = 1e6
-    while (seconds := seconds_to_fail(computing, x, steps)) < DELAY_SECONDS:
-        assert steps < 2e9, "the error does not wait for the late rank"
+    # The late rank's work grows until it lasts long enough, or until an int32 can count no more.
+    while (seconds := seconds_to_fail(computing, x, steps)) < DELAY_SECONDS and steps < 2e9:
         steps = min(2e9, steps * min(10, 1.2 * DELAY_SECONDS / seconds))
-    # Reading a result makes views of its shards, which are not the results of another launch.
-    assert seconds_to_fail(computing, x, steps, np.asarray) > DELAY_SECONDS / 2
-    sleeping = with_delay(sleep)
-    seconds_to_fail(sleeping, x, 0)
-    assert seconds_to_fail(sleeping, x, 1) >= 1
+    times = {"computing": seconds, "reading": seconds_to_fail(computing, x, steps, np.asarray)}
 
-    # A thread of the user's that never rests does not hold the error until the timeout.
+    sleeping = with_delay(sleep)
+    seconds_to_fail(sleeping, x, 0)  # This call compiles the program, so its time does not count.
+    times["sleeping"] = seconds_to_fail(sleeping, x, 1)
+
     done = threading.Event()
     threading.Thread(target=spin_until, args=(done,), daemon=True).start()
-    assert seconds_to_fail(computing, x, 0) < moeway.configure().timeout / 2
+    times["beside a busy thread"] = seconds_to_fail(computing, x, 0)
     done.set()
+    return times
 
 
-@pytest.mark.once
-def test_an_error_waits_for_a_rank_that_computes_or_sleeps_in_a_callback():
-    launch.alone(fail_beside_a_late_psum, devices=2, env={"XLA_FLAGS": SHORT_FUSE})
+@pytest.fixture(scope="module")
+def seconds():
+    return launch.alone(time_the_errors, devices=2, env={"XLA_FLAGS": SHORT_FUSE})
+
+
+def test_an_error_waits_for_a_rank_that_computes(seconds):
+    assert seconds["computing"] >= DELAY_SECONDS
+
+
+def test_an_error_still_waits_while_the_result_is_being_read(seconds):
+    # Reading a result makes views of its shards, which must not be taken for another launch's.
+    assert seconds["reading"] > DELAY_SECONDS / 2
+
+
+def test_an_error_waits_for_a_rank_that_sleeps_in_a_callback(seconds):
+    assert seconds["sleeping"] >= 1
+
+
+def test_a_thread_that_never_rests_does_not_hold_an_error_until_the_timeout(seconds):
+    assert seconds["beside a busy thread"] < moeway.configure().timeout / 2

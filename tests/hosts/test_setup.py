@@ -18,7 +18,7 @@ import pytest
 import moeway
 from moeway import _native, shmem
 from moeway._backends.cpu import hosts as cpu_hosts
-from support import harness, hosts, launch
+from support import harness, hosts, launch, shared_job
 
 _LISTENING = "0A"
 
@@ -59,14 +59,21 @@ def round_trip(backend):
     return "@moeway_dispatch" in program.jitted.lower(*program.put(x, ids)).as_text()
 
 
-def try_interfaces():
+def by_default_it_listens_only_on_the_interface_that_reaches_the_coordinator():
     idx = jax.process_index()
     harness.run(lambda x: jax.lax.psum(x, "ep"), np.ones(2))
     before = listeners()
     assert round_trip("auto")
     assert [address for address, _ in listeners() - before] == [f"198.18.0.{idx + 1}"]
-    assert not handles(signal.SIGHUP), "UCX has taken a signal"
 
+
+def ucx_takes_no_signal():
+    assert "libucp" in Path("/proc/self/maps").read_text()
+    assert not handles(signal.SIGHUP)
+
+
+def an_absent_interface_or_loopback_is_refused_with_the_choices():
+    idx = jax.process_index()
     for wrong in ("eth7", "lo"):
         moeway.configure(interface=wrong if idx == 1 else "eth0")
         choices = r"this host has eth0 at 198\.18\.0\.2, eth1 at 198\.19\.1\.1"
@@ -74,12 +81,18 @@ def try_interfaces():
             shmem.init()
         harness.all_gather(None)
 
+
+def an_interface_that_reaches_no_peer_is_named():
+    idx = jax.process_index()
     moeway.configure(interface="eth1", timeout=2)
     pattern = rf"rank {1 - idx} cannot be reached through eth1 at 198.19.{idx}.1.*MOEWAY_INTERFACE"
     with pytest.raises(RuntimeError, match=pattern):
         shmem.init()
     harness.all_gather(None)
 
+
+def it_listens_only_on_the_chosen_interface_and_only_until_finalize():
+    idx = jax.process_index()
     moeway.configure(interface="eth2", timeout=60)
     before = listeners()
     shmem.init()
@@ -88,7 +101,18 @@ def try_interfaces():
     assert listeners() == before
 
 
-def test_it_listens_only_on_the_chosen_interface_and_a_wrong_one_is_explained():
+CHECKS = [
+    by_default_it_listens_only_on_the_interface_that_reaches_the_coordinator,
+    ucx_takes_no_signal,
+    an_absent_interface_or_loopback_is_refused_with_the_choices,
+    an_interface_that_reaches_no_peer_is_named,
+    it_listens_only_on_the_chosen_interface_and_only_until_finalize,
+]
+
+
+@pytest.fixture(scope="module")
+def job():
+    """Two hosts, whose eth0 is on the switch, eth1 leads nowhere and eth2 leads to the other."""
     with hosts.make() as network:
         for host in (0, 1):
             network.add_dead_end(host)
@@ -98,7 +122,12 @@ def test_it_listens_only_on_the_chosen_interface_and_a_wrong_one_is_explained():
             host.run(f"ip address add 198.18.2.{idx + 1}/24 dev eth2; ip link set eth2 up")
         for host in network.made.hosts:
             host.wait_until_up("eth2")
-        launch.run(try_interfaces, **network.options((0, 1)))
+        return shared_job.run(CHECKS, **network.options((0, 1)))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_with_three_interfaces(job, check):
+    job.assert_passed(check)
 
 
 def stay_on_one_host():

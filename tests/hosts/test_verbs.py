@@ -5,9 +5,10 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import moeway
-from support import WHOLE, harness, hosts, inputs, launch, model, reference, rerun
+from support import WHOLE, harness, hosts, inputs, launch, model, reference, rerun, shared_job
 
 
 def test_the_contract_holds_on_two_hosts():
@@ -49,7 +50,9 @@ def combine_by_host(rows, plan, weights, host_of_rank, wire, rounding):
     )
 
 
-def every_verb_has_the_documented_bits(placement, order, num_groups, dtype, row, wire, **options):
+def check_every_verb(placement, order, num_groups, dtype, row, wire, **options):
+    """Checks the bits of each verb on a mesh of the devices in `order`, which are split into
+    `num_groups` expert groups. `placement` gives the host of each process."""
     devices = np.array(jax.devices())[list(order)]
     mesh = jax.sharding.Mesh(devices.reshape(num_groups, -1), ("dp", "ep"))
     num_ranks, rng = mesh.shape["ep"], np.random.default_rng(len(row) + num_groups)
@@ -140,31 +143,59 @@ def training_follows_the_dense_model():
     model.assert_close(trained, train(model.dense, x, ids, weights, experts))
 
 
-def all_in_one_job(placement):
-    shuffled = np.random.default_rng(1).permutation(8)
-    cases = [
-        (range(8), 1, jnp.bfloat16, (70,), None, {}),
-        (shuffled, 1, jnp.float32, (3, 50), "fp8", {"capacity": 16, "on_overflow": "drop"}),
-        # Two of these groups are each on one host.
-        ([0, 4, 2, 3, 1, 6, 7, 5], 4, jnp.float16, (1,), "fp4", {"alignment": 4}),
-        (shuffled, 2, jnp.float32, (5,), None, {}),
-        (shuffled, 1, jnp.bfloat16, (140,), "fp8", {"rounding": "twice"}),
-    ]
-    for *case, options in cases:
-        every_verb_has_the_documented_bits(placement, *case, **options)
-    an_error_of_one_group_reaches_all_and_the_next_call_works()
-    a_small_heap_serves_a_loop_over_rows_that_take_several_chunks()
-    training_follows_the_dense_model()
+#: The host of each process. Each process has two devices.
+PLACEMENT = (0, 1, 0, 2)
+SHUFFLED = np.random.default_rng(1).permutation(8)
 
 
-def test_any_mix_of_hosts_processes_devices_and_groups():
-    placement = (0, 1, 0, 2)
+def devices_in_order_give_the_documented_bits():
+    check_every_verb(PLACEMENT, range(8), 1, jnp.bfloat16, (70,), None)
+
+
+def shuffled_devices_that_drop_rows_give_the_documented_bits():
+    options = {"capacity": 16, "on_overflow": "drop"}
+    check_every_verb(PLACEMENT, SHUFFLED, 1, jnp.float32, (3, 50), "fp8", **options)
+
+
+def groups_within_a_host_beside_groups_across_hosts_give_the_documented_bits():
+    # Two of these four groups are each on one host.
+    check_every_verb(PLACEMENT, [0, 4, 2, 3, 1, 6, 7, 5], 4, jnp.float16, (1,), "fp4", alignment=4)
+
+
+def two_groups_of_shuffled_devices_give_the_documented_bits():
+    check_every_verb(PLACEMENT, SHUFFLED, 2, jnp.float32, (5,), None)
+
+
+def rounding_twice_gives_the_documented_bits():
+    check_every_verb(PLACEMENT, SHUFFLED, 1, jnp.bfloat16, (140,), "fp8", rounding="twice")
+
+
+CHECKS = [
+    devices_in_order_give_the_documented_bits,
+    shuffled_devices_that_drop_rows_give_the_documented_bits,
+    groups_within_a_host_beside_groups_across_hosts_give_the_documented_bits,
+    two_groups_of_shuffled_devices_give_the_documented_bits,
+    rounding_twice_gives_the_documented_bits,
+    an_error_of_one_group_reaches_all_and_the_next_call_works,
+    a_small_heap_serves_a_loop_over_rows_that_take_several_chunks,
+    training_follows_the_dense_model,
+]
+
+
+@pytest.fixture(scope="module")
+def job():
     env = {"MOEWAY_HEAP_SIZE": "64M", "MOEWAY_TIMEOUT": "60"}
-    hosts.run(all_in_one_job, placement, placement=placement, devices=2, env=env)
+    with hosts.make(3) as network:
+        return shared_job.run(CHECKS, devices=2, env=env, **network.options(PLACEMENT))
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_three_unequal_hosts(job, check):
+    job.assert_passed(check)
 
 
 def on_a_bad_wire():
-    every_verb_has_the_documented_bits((0, 1), range(4), 1, jnp.bfloat16, (2000,), None)
+    check_every_verb((0, 1), range(4), 1, jnp.bfloat16, (2000,), None)
     training_follows_the_dense_model()
 
 

@@ -5,9 +5,10 @@ import os
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from moeway import mori
-from support import drop_in, hosts, launch, pes
+from support import drop_in, hosts, launch, pes, shared_job
 
 #: `make test-mori-full` gives it mori's own value, 4096.
 MAX_TOKENS = int(os.environ.get("MOEWAY_TEST_TOKENS", 128))
@@ -82,13 +83,25 @@ def test_each_process_acts_on_its_own_copy_of_a_global_array():
     launch.run(on_global_arrays, processes=3)
 
 
-def bytes_sent():
-    """By this process's host, over the test network."""
-    with open("/proc/self/net/dev") as table:
-        return next(int(line.split()[9]) for line in table if "eth0:" in line)
+def as_a_rank():
+    mori.jax.shmem_init_attr(launch.index(), jax.process_count())
+    yield
+    mori.jax.shmem_finalize()
 
 
-def inside_shard_map(config):
+def own_config(**changes):
+    return drop_in.config(launch.index(), jax.process_count(), **changes)
+
+
+def every_kernel_type_and_quantisation_has_the_references_bits():
+    for idx, kernel in enumerate(mori.cpp.EpDispatchCombineKernelType):
+        config = own_config(kernel_type=kernel, quant_type=list(drop_in.Quant)[idx % 4])
+        counts = np.roll([9, 0, 5, 9, 1], idx)[: config.world_size]
+        drop_in.check_round_trip(config, drop_in.inputs(config, counts, seed=idx), hosts.TWO_BY_TWO)
+
+
+def a_dispatch_works_inside_a_shard_map():
+    config = own_config()
     op, mesh = mori.jax.EpDispatchCombineOp(config), jax.sharding.Mesh(jax.devices(), "ep")
     everyone = drop_in.inputs(config, [9] * config.world_size)
 
@@ -100,21 +113,16 @@ def inside_shard_map(config):
     drop_in.assert_same(dispatch().addressable_data(0), drop_in.dispatched(config, everyone)[0][0])
 
 
-def across_hosts(placement):
-    rank, world_size = launch.index(), len(placement)
-    mori.jax.shmem_init_attr(rank, world_size)
-    kernels = list(mori.cpp.EpDispatchCombineKernelType)
-    for idx, kernel in enumerate(kernels):
-        quant = list(drop_in.Quant)[idx % 4]
-        config = drop_in.config(rank, world_size, kernel_type=kernel, quant_type=quant)
-        counts = np.roll([9, 0, 5, 9, 1], idx)[:world_size]
-        drop_in.check_round_trip(config, drop_in.inputs(config, counts, seed=idx), placement)
+def bytes_sent():
+    """The bytes that this process's host has sent over the test network."""
+    with open("/proc/self/net/dev") as table:
+        return next(int(line.split()[9]) for line in table if "eth0:" in line)
 
-    inside_shard_map(drop_in.config(rank, world_size))
 
+def each_token_crosses_once_each_way():
     # Every token goes to every rank.
     sizes = {"hidden_dim": 4096, "max_num_inp_token_per_rank": 128, "num_experts_per_rank": 1}
-    op = mori.jax.EpDispatchCombineOp(drop_in.config(rank, world_size, **sizes))
+    op = mori.jax.EpDispatchCombineOp(own_config(**sizes))
     x, ids = np.ones((128, 4096), np.float32), np.tile(np.arange(4), (128, 1))
     mori.shmem.shmem_barrier_all()
     before = bytes_sent()
@@ -123,14 +131,26 @@ def across_hosts(placement):
     assert (np.asarray(sums) == 4).all()
     mori.shmem.shmem_barrier_all()
     rows_sent = (bytes_sent() - before) / x[0].nbytes
-    mori.jax.shmem_finalize()
-    return rows_sent
-
-
-def test_two_hosts_of_two_ranks_send_each_token_once_each_way():
     # A host sends the tokens of its two ranks, and a sum for each token of the other two.
-    for rows_sent in hosts.run(across_hosts, hosts.TWO_BY_TWO):
-        assert 4 * 128 <= rows_sent < 1.25 * 4 * 128
+    assert 4 * 128 <= rows_sent < 1.25 * 4 * 128, rows_sent
+
+
+CHECKS = [
+    every_kernel_type_and_quantisation_has_the_references_bits,
+    a_dispatch_works_inside_a_shard_map,
+    each_token_crosses_once_each_way,
+]
+
+
+@pytest.fixture(scope="module")
+def job():
+    with hosts.make() as network:
+        return shared_job.run(CHECKS, around=as_a_rank, **network.options())
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_two_hosts_of_two_ranks(job, check):
+    job.assert_passed(check)
 
 
 def threads_of_one_host(placement):

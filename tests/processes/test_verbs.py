@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import moeway
-from support import WHOLE, harness, inputs, launch, reference, rerun
+from support import WHOLE, harness, inputs, launch, reference, rerun, shared_job
 
 #: `make soak-verbs` raises it.
 ROUNDS = int(os.environ.get("MOEWAY_TEST_ROUNDS", "300"))
@@ -40,7 +40,7 @@ def expected(x, ids, num_ranks):
     return reference.combine(reference.dispatch(x, plan), plan)
 
 
-def one_process_recompiles():
+def a_process_that_compiles_again_still_meets_its_peers():
     x, ids = operands(4)
     program = harness.Program(round_trip)
     for step in range(4):
@@ -150,15 +150,27 @@ def batches_beside_other_calls_meet_the_right_ones():
         np.testing.assert_array_equal(got, want)
 
 
-def all_in_one_job():
-    batches_beside_other_calls_meet_the_right_ones()
-    one_process_recompiles()
-    meshes_of_some_devices_take_turns()
-    identical_calls_and_one_that_a_loop_repeats_meet_their_peers()
-    a_small_heap_serves_a_long_loop_beside_an_open_call()
-    exhaustion_is_an_error_for_all_and_loses_nothing()
-    a_call_that_half_fits_leaves_room_for_the_next()
-    failed_launches_leave_nothing_in_the_heap()
+CHECKS = [
+    ranks_that_disagree_get_the_same_error,
+    batches_beside_other_calls_meet_the_right_ones,
+    a_process_that_compiles_again_still_meets_its_peers,
+    meshes_of_some_devices_take_turns,
+    identical_calls_and_one_that_a_loop_repeats_meet_their_peers,
+    a_small_heap_serves_a_long_loop_beside_an_open_call,
+    exhaustion_is_an_error_for_all_and_loses_nothing,
+    a_call_that_half_fits_leaves_room_for_the_next,
+    failed_launches_leave_nothing_in_the_heap,
+]
+
+
+@pytest.fixture(scope="module")
+def job():
+    return shared_job.run(CHECKS, processes=2, devices=2, env={"MOEWAY_HEAP_SIZE": "4M"})
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_in_two_processes_with_a_small_heap(job, check):
+    job.assert_passed(check)
 
 
 def large_round_trips():
@@ -171,14 +183,6 @@ def large_round_trips():
 
 def test_rows_that_outgrow_the_cache_arrive_whole():
     launch.run(large_round_trips, processes=2, devices=1)
-
-
-def test_matching_memory_and_shared_errors():
-    launch.run(all_in_one_job, processes=2, devices=2, env={"MOEWAY_HEAP_SIZE": "4M"})
-
-
-def test_ranks_that_disagree_get_the_same_error():
-    launch.run(ranks_that_disagree_get_the_same_error, processes=2, devices=2)
 
 
 def usage():
