@@ -1,6 +1,7 @@
 """Peers that die or stall, Ctrl-C, and exit with calls in flight."""
 
 import contextlib
+import functools
 import os
 import signal
 import time
@@ -16,7 +17,7 @@ import multi_gpu
 from moeway import _native, rocm
 from moeway._backends.gpu import exchange as gpu
 from moeway._backends.gpu import members
-from support import harness, launch, model
+from support import harness, launch, model, shared_job
 
 
 def round_trip(x, ids):
@@ -26,12 +27,12 @@ def round_trip(x, ids):
 
 def operands(width=4):
     size = jax.device_count()
-    return np.ones((2 * size, width), np.float32), np.arange(2 * size, dtype=np.int32)[
-        :, None
-    ] % size
+    ids = np.arange(2 * size, dtype=np.int32)[:, None] % size
+    return np.ones((2 * size, width), np.float32), ids
 
 
 def raised(call):
+    """The message of the error that a call raises or leaves pending, or "" if there is none."""
     try:
         jax.block_until_ready(call())
         rocm.check()
@@ -123,20 +124,38 @@ def test_processes_that_share_a_gpu_are_refused():
     assert all("shares the GPU at" in error for error in launch.run(connect, **options))
 
 
-def raise_at_once_then_leave():
-    program = harness.Program(model.layer)
-    x, ids, weights, experts = model.operands(0, tokens=200, hidden=32)
+@functools.cache
+def layer_and_operands():
+    return harness.Program(model.layer), model.operands(0, tokens=200, hidden=32)
+
+
+def a_blocking_call_raises_its_own_error():
+    program, (x, ids, weights, experts) = layer_and_operands()
     rocm.set_blocking(True)
     with pytest.raises((RuntimeError, ValueError), match=r"expert_ids.* is 999"):
         program(x, np.full_like(ids, 999), weights, experts)
     rocm.set_blocking(False)
-    arguments = program.put(x, ids, weights, experts)
+
+
+def exit_with_work_in_flight_is_clean():
+    """This must be the last check, because the exit of the job counts as part of that one."""
+    program, arrays = layer_and_operands()
+    arguments = program.put(*arrays)
     for _ in range(4):
         program.jitted(*arguments)
 
 
-def test_blocking_calls_raise_their_own_error_and_exit_with_work_in_flight_is_clean():
-    launch.run(raise_at_once_then_leave, **multi_gpu.options())
+CHECKS = [a_blocking_call_raises_its_own_error, exit_with_work_in_flight_is_clean]
+
+
+@pytest.fixture(scope="module")
+def job():
+    return shared_job.run(CHECKS, **multi_gpu.options())
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_in_one_process(job, check):
+    job.assert_passed(check)
 
 
 def gather_the_members():

@@ -14,10 +14,11 @@ import moeway
 import multi_gpu
 from moeway import mori, rocm, shmem
 from moeway._jax import private
-from support import ROOT, TESTS, WHOLE, drop_in, harness, launch, pes
+from support import ROOT, TESTS, WHOLE, drop_in, harness, launch, pes, shared_job
 
-#: Words from the names of the CPU's tests that are repeated here. The others write through host
-#: pointers, need more GPUs or heap, or expect the CPU's own messages; those below stand for them.
+#: Words from the names of the CPU's tests that are repeated here: `SHORT` always, and `REST` in the
+#: long form. The CPU's other tests write through host pointers, need more GPUs or heap, or expect
+#: the CPU's own messages. The checks in this file take their place.
 SHORT = """
     ring_of_puts[3] signal_announces each_comparison atomics_give one_program_serves 64_bits
     traced_numbers bfloat16-7-16 quantisation_hides ops_latest the_cap_is custom_vjp
@@ -55,103 +56,134 @@ def error_of(call):
     return str(caught.value)
 
 
-def arrays_are_on_the_gpu(pe):
-    array, counter = shmem.malloc(600_001, alignment=1 << 21), shmem.malloc(1, np.int64)
-    address = shmem.ptr(array)
-    assert address % (1 << 21) == 0 and shmem.ptr(array, 1 - pe) not in (0, address)
-    assert "use shmem.get" in error_of(lambda: shmem.view(array))
-    assert "MOEWAY_HEAP_SIZE" in error_of(lambda: shmem.malloc(4 << 20))
-    assert "the module is null" in error_of(lambda: shmem.module_init(None))
+def a_gpus_heap_aligns_its_arrays_and_zeroes_those_that_it_reuses():
+    def body(pe):
+        array = shmem.malloc(600_001, alignment=1 << 21)
+        address = shmem.ptr(array)
+        assert address % (1 << 21) == 0 and shmem.ptr(array, 1 - pe) not in (0, address)
 
-    message = np.random.default_rng(0).integers(0, 256, (2, array.size - 3), np.uint8)
-    send = jax.jit(lambda array, row: shmem.barrier_all(shmem.put(array, row, 1 - pe, offset=3)))
-    array = send(array, message[pe])
-    np.testing.assert_array_equal(shmem.get(array, pe)[1], [0, 0, 0, *message[1 - pe]])
-    shmem.free(array)
-    array = shmem.malloc(600_001, alignment=1 << 21)
-    assert shmem.ptr(array) == address and not shmem.get(array, pe)[1].any()
-    return [int(shmem.atomic_fetch_add(counter, 1, 0)[1]) for _ in range(50)]
+        message = np.random.default_rng(0).integers(0, 256, (2, array.size - 3), np.uint8)
+        send = jax.jit(
+            lambda array, row: shmem.barrier_all(shmem.put(array, row, 1 - pe, offset=3))
+        )
+        array = send(array, message[pe])
+        np.testing.assert_array_equal(shmem.get(array, pe)[1], [0, 0, 0, *message[1 - pe]])
+        shmem.free(array)
+        array = shmem.malloc(600_001, alignment=1 << 21)
+        assert shmem.ptr(array) == address and not shmem.get(array, pe)[1].any()
 
-
-def a_large_put_of_the_host_goes_in_pieces(pe):
-    array = shmem.malloc((1 << 20) + 5, np.int32)
-    shmem.barrier_all(shmem.put(array, np.arange(array.size, dtype=np.int32), 1 - pe))
-    np.testing.assert_array_equal(shmem.get(array, 1 - pe)[1], np.arange(array.size))
+    pes.run(body, 2, heap_size="4M")
 
 
-def a_bad_request_gives_nan_and_the_next_call_raises(pe):
-    array, signal = shmem.malloc(4, np.float32), shmem.malloc(1, np.int64)
+def what_a_gpus_heap_cannot_do_is_explained():
+    def body(_):
+        array = shmem.malloc(1)
+        assert "use shmem.get" in error_of(lambda: shmem.view(array))
+        assert "MOEWAY_HEAP_SIZE" in error_of(lambda: shmem.malloc(4 << 20))
+        assert "the module is null" in error_of(lambda: shmem.module_init(None))
+        # The heap still works after these errors.
+        assert not shmem.get(shmem.malloc(1), 0)[1].any()
 
-    @jax.jit
-    def program(array, offset):
-        array = shmem.put(array, jnp.ones(2), pe, offset=offset)
-        return shmem.get(shmem.put(array, jnp.full(1, 7.0), pe, offset=3), pe)[1]
-
-    assert np.isnan(program(array, 3)).all()
-    assert f"shmem.put: rank {pe}: 2 elements at offset 3" in error_of(lambda: program(array, 0))
-    assert not shmem.get(array, pe)[1].any(), "nothing is written after the request that failed"
-    assert program(array, 0).tolist() == [1, 1, 0, 7]
-
-    wait = jax.jit(lambda signal: shmem.wait_until(signal, "==", 1)).lower(signal).compile()
-    with pes.timeout(0.2):
-        jax.block_until_ready(wait(signal))
-        assert "shmem.wait_until: rank 0: timed out after 0.2 s" in error_of(shmem.quiet)
+    pes.run(body, 2, heap_size="4M")
 
 
-def the_drop_in_gives_nan_and_the_next_call_raises(rank):
-    config = drop_in.config(rank, 2, max_total_recv_tokens=4)
-    op = mori.jax.EpDispatchCombineOp(config)
-    crowd = [(*rest, np.zeros_like(ids)) for *rest, ids in drop_in.inputs(config, [3, 2])]
-    rows, ids, count, *_ = op.dispatch(*crowd[rank])
-    assert np.isnan(rows).all() and count == 0
-    combine = functools.partial(op.combine, rows, None, ids)
-    errors = [error_of(combine), error_of(combine)]
+def contended_atomics_lose_nothing():
+    def body(_):
+        counter = shmem.malloc(1, np.int64)
+        return [int(shmem.atomic_fetch_add(counter, 1, 0)[1]) for _ in range(50)]
 
-    few = [(*rest, np.full_like(ids, 2)) for *rest, ids in drop_in.inputs(config, [1, 2])]
-    rows, ids, *_ = op.dispatch(*few[rank])
-    assert np.isnan(op.combine(rows[:2], None, ids)[0]).all()
-    errors.append(error_of(combine))
-    assert not np.isnan(op.combine(rows[:3], None, ids)[0]).any()
-
-    assert np.isnan(op.combine(rows, np.ones((4, 4), "f4") if rank else None, ids)[0]).all()
-    errors.append(error_of(combine))
-    drop_in.check_round_trip(config, few)
-    return errors
+    assert sorted(np.ravel(pes.run(body, 2, heap_size="1M"))) == list(range(100))
 
 
-def wide_rows_take_several_rounds(rank):
-    sizes = {
-        "hidden_dim": 7001,
-        "max_num_inp_token_per_rank": 150,
-        "block_num": 5,
-        "warp_num_per_block": 99,
-    }
-    config = drop_in.config(rank, 2, quant_type=drop_in.Quant.Fp4BlockwiseQuant, **sizes)
-    drop_in.check_round_trip(config, drop_in.inputs(config, [37, 5]))
+def a_large_put_of_the_host_goes_in_pieces():
+    def body(pe):
+        array = shmem.malloc((1 << 20) + 5, np.int32)
+        shmem.barrier_all(shmem.put(array, np.arange(array.size, dtype=np.int32), 1 - pe))
+        np.testing.assert_array_equal(shmem.get(array, 1 - pe)[1], np.arange(array.size))
+
+    pes.run(body, 2, heap_size="5M")
 
 
-def in_one_process():
-    tickets = pes.run(arrays_are_on_the_gpu, 2, heap_size="4M")
-    assert sorted(np.ravel(tickets)) == list(range(100))
-    pes.run(a_bad_request_gives_nan_and_the_next_call_raises, 1, heap_size="1M")
-    test_exported.test_calls_of_release_0_1_0_that_xla_may_have_reordered_are_refused()
-    pes.run(a_large_put_of_the_host_goes_in_pieces, 2, heap_size="5M")
-    pes.run(wide_rows_take_several_rounds, 2, heap_size="1M")
+def a_bad_request_gives_nan_and_the_next_call_raises():
+    def body(pe):
+        array, signal = shmem.malloc(4, np.float32), shmem.malloc(1, np.int64)
 
-    for errors in pes.run(the_drop_in_gives_nan_and_the_next_call_raises, 2, heap_size="1M"):
+        @jax.jit
+        def program(array, offset):
+            array = shmem.put(array, jnp.ones(2), pe, offset=offset)
+            return shmem.get(shmem.put(array, jnp.full(1, 7.0), pe, offset=3), pe)[1]
+
+        assert np.isnan(program(array, 3)).all()
+        assert f"shmem.put: rank {pe}: 2 elements at offset 3" in error_of(
+            lambda: program(array, 0)
+        )
+        assert not shmem.get(array, pe)[1].any(), "nothing is written after the request that failed"
+        assert program(array, 0).tolist() == [1, 1, 0, 7]
+
+        wait = jax.jit(lambda signal: shmem.wait_until(signal, "==", 1)).lower(signal).compile()
+        with pes.timeout(0.2):
+            jax.block_until_ready(wait(signal))
+            assert "shmem.wait_until: rank 0: timed out after 0.2 s" in error_of(shmem.quiet)
+
+    pes.run(body, 1, heap_size="1M")
+
+
+def the_drop_in_gives_nan_and_the_next_call_raises():
+    def body(rank):
+        config = drop_in.config(rank, 2, max_total_recv_tokens=4)
+        op = mori.jax.EpDispatchCombineOp(config)
+        crowd = [(*rest, np.zeros_like(ids)) for *rest, ids in drop_in.inputs(config, [3, 2])]
+        rows, ids, count, *_ = op.dispatch(*crowd[rank])
+        assert np.isnan(rows).all() and count == 0
+        combine = functools.partial(op.combine, rows, None, ids)
+        errors = [error_of(combine), error_of(combine)]
+
+        few = [(*rest, np.full_like(ids, 2)) for *rest, ids in drop_in.inputs(config, [1, 2])]
+        rows, ids, *_ = op.dispatch(*few[rank])
+        assert np.isnan(op.combine(rows[:2], None, ids)[0]).all()
+        errors.append(error_of(combine))
+        assert not np.isnan(op.combine(rows[:3], None, ids)[0]).any()
+
+        assert np.isnan(op.combine(rows, np.ones((4, 4), "f4") if rank else None, ids)[0]).all()
+        errors.append(error_of(combine))
+        drop_in.check_round_trip(config, few)
+        return errors
+
+    for errors in pes.run(body, 2, heap_size="1M"):
         assert "mori.dispatch: rank 0 would receive 5 tokens" in errors[0]
         assert "its latest one failed" in errors[1]
         assert "mori.combine: rank 1: the dispatch gave it 3 rows" in errors[2]
         assert "mori.combine: ranks disagree" in errors[3]
 
+
+def wide_rows_take_several_rounds():
+    def body(rank):
+        sizes = {
+            "hidden_dim": 7001,
+            "max_num_inp_token_per_rank": 150,
+            "block_num": 5,
+            "warp_num_per_block": 99,
+        }
+        config = drop_in.config(rank, 2, quant_type=drop_in.Quant.Fp4BlockwiseQuant, **sizes)
+        drop_in.check_round_trip(config, drop_in.inputs(config, [37, 5]))
+
+    pes.run(body, 2, heap_size="1M")
+
+
+def a_gpu_that_is_taken_or_absent_is_refused_on_every_pe():
     def init(unique_id, devices, pe):
         return error_of(lambda: shmem.init(unique_id, pe=pe, n_pes=2, device=devices[pe]))
 
     for devices, cause in [([0, 0], "has GPU 0 already"), ([0, 999], "there is no GPU 999")]:
         errors = pes.on_threads(functools.partial(init, shmem.get_unique_id(), devices), 2)
         assert all(cause in error for error in errors), errors
+
+
+def arrays_may_stay_on_the_host_beside_gpus():
     assert pes.run(lambda _: shmem.view(shmem.malloc(1)).size, 1, device="cpu") == [1]
 
+
+def the_hip_ring_put_runs():
     # The emulator runs its own build of the kernels, so any module that names them will do.
     module = (
         [] if multi_gpu.real_gpus() else ["--module", str(ROOT / "build/emulator/guests.hipfb")]
@@ -159,11 +191,32 @@ def in_one_process():
     runpy.run_path(str(ROOT / "examples/device/ring_put.py"))["main"](module)
 
 
-def test_memory_faults_and_the_hip_ring_put():
-    launch.run(in_one_process, **multi_gpu.options())
+CHECKS = [
+    a_gpus_heap_aligns_its_arrays_and_zeroes_those_that_it_reuses,
+    what_a_gpus_heap_cannot_do_is_explained,
+    contended_atomics_lose_nothing,
+    a_bad_request_gives_nan_and_the_next_call_raises,
+    test_exported.test_calls_of_release_0_1_0_that_xla_may_have_reordered_are_refused,
+    a_large_put_of_the_host_goes_in_pieces,
+    wide_rows_take_several_rounds,
+    the_drop_in_gives_nan_and_the_next_call_raises,
+    a_gpu_that_is_taken_or_absent_is_refused_on_every_pe,
+    arrays_may_stay_on_the_host_beside_gpus,
+    the_hip_ring_put_runs,
+]
 
 
-def in_each_process():
+@pytest.fixture(scope="module")
+def job():
+    return shared_job.run(CHECKS, **multi_gpu.options())
+
+
+@pytest.mark.parametrize("check", CHECKS)
+def test_in_one_process(job, check):
+    job.assert_passed(check)
+
+
+def run_the_drop_in_then_wait():
     rank, size = jax.process_index(), jax.process_count()
     mori.jax.shmem_init_attr(rank, size)
     sizes = {
@@ -186,8 +239,18 @@ def in_each_process():
     print(error_of(shmem.quiet), flush=True)
 
 
-def test_processes_run_the_drop_in_and_name_one_that_dies():
-    with launch.start(in_each_process, **multi_gpu.options(2, 1)) as job:
-        job.wait_for_output(0, "waiting")
-        job.processes[1].kill()
-        job.wait_for_output(0, "shmem.wait_until: rank 0: PE 1 has died or exited")
+@pytest.fixture(scope="module")
+def two_processes():
+    with launch.start(run_the_drop_in_then_wait, **multi_gpu.options(2, 1)) as job:
+        yield job
+
+
+def test_the_drop_in_has_the_references_bits_between_processes(two_processes):
+    # The first process prints this once both have passed their checks.
+    two_processes.wait_for_output(0, "waiting")
+
+
+def test_a_process_that_dies_is_named_by_one_that_waits(two_processes):
+    two_processes.wait_for_output(0, "waiting")
+    two_processes.processes[1].kill()
+    two_processes.wait_for_output(0, "shmem.wait_until: rank 0: PE 1 has died or exited")
