@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import moeway
-from support import harness, inputs, model, reference
+from support import harness, inputs, model, moe, reference
 
 NUM_DRAWS = 25 if harness.IS_FIRST_RUN else 4
 
@@ -212,12 +212,9 @@ def test_gradients_with_a_placement_match_a_dense_model_and_a_new_table_compiles
     ],
 )
 def test_moe_loses_no_token_and_has_the_gradients_of_a_dense_model(options):
-    def experts(w, rows, group_sizes):
-        return jnp.tanh(moeway.grouped_matmul(rows, w, group_sizes))
-
     def layer(x, ids, weights, w):
         where = {"axis_name": "ep", "mesh": harness.mesh(), "backend": harness.BACKEND}
-        return moeway.moe(experts, w, x, ids, weights, **where, **options)
+        return moeway.moe(moe.experts, w, x, ids, weights, **where, **options)
 
     sharded, dense = (jax.jit(model.with_gradients(fn)) for fn in (layer, model.dense))
     for seed, share in enumerate([0, 0.5, 1]):

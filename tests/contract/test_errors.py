@@ -10,7 +10,8 @@ import pytest
 from jax import lax
 
 import moeway
-from support import harness, model
+from support import harness, model, pes
+from support.inputs import changed
 
 
 def spread_ids(num_ranks, num_groups=1):
@@ -21,12 +22,6 @@ def spread_ids(num_ranks, num_groups=1):
 def round_trip(ids, **options):
     routing = harness.route(ids, num_experts=lax.axis_size("ep"), capacity=2, **options)
     return moeway.combine(moeway.dispatch(jnp.ones(2), routing), routing)
-
-
-def changed(ids, token, value):
-    ids = ids.copy()
-    ids[token] = value
-    return ids
 
 
 @pytest.mark.quick
@@ -144,11 +139,7 @@ def test_a_rank_that_skips_a_call_is_named_at_the_timeout():
     program, ids = harness.Program(sometimes), spread_ids(harness.num_ranks())
     everyone = np.ones(harness.num_ranks(), bool)
     assert (program(ids, everyone) == 1).all()
-    before = moeway.configure().timeout
-    moeway.configure(timeout=0.5)
-    try:
+    with pes.timeout(0.5):
         pattern = r"moeway.route: timed out after 0.5 s waiting for .*rank 1\b.*MOEWAY_TIMEOUT"
         harness.assert_fails(pattern, lambda: program(ids, changed(everyone, 1, False)), None)
-    finally:
-        moeway.configure(timeout=before)
     assert (program(ids, everyone) == 1).all()

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from support import WHOLE, harness, model
+from support import WHOLE, harness, model, moe
 
 
 def layer(x, ids, weights, experts, *, overlapped, work):
@@ -119,10 +119,6 @@ def test_meanwhile_without_jit_may_hold_a_collective():
     np.testing.assert_array_equal(top, x.reshape(-1, *top.shape).max(axis=0))
 
 
-def experts(w, rows, group_sizes):
-    return jnp.tanh(moeway.grouped_matmul(rows, w, group_sizes))
-
-
 CHUNKED = {
     "spares": {"spares": 2},
     "plain": {},
@@ -134,7 +130,7 @@ CHUNKED = {
 def test_chunks_that_do_not_divide_the_tokens_give_the_whole_layer(name):
     def chunked(x, ids, weights, w):
         options = {"axis_name": "ep", "mesh": mesh, "backend": harness.BACKEND, **CHUNKED[name]}
-        return moeway.moe(experts, w, x, ids, weights, chunks=3, **options)
+        return moeway.moe(moe.experts, w, x, ids, weights, chunks=3, **options)
 
     mesh, (x, ids, weights, w) = harness.mesh(), model.operands(4)
     # The first rank is asked for most rows, so it must lend, or take further rounds.

@@ -30,6 +30,11 @@ def triton_environment():
     return folder if folder.exists() else missing("Triton", "make build/triton/synced")
 
 
+def hip_headers():
+    """The folder of the headers of HIP 7."""
+    return next(triton_environment().glob("lib/*/site-packages/triton/backends/amd/include"))
+
+
 def output(*command, **options):
     """What a command prints. It must succeed."""
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, **options)

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from gpu_code import llvm, output, triton_environment
+from gpu_code import hip_headers, llvm, output, triton_environment
 from moeway import rocm
 from moeway.shmem import _gpu
 from support import ROOT
@@ -75,19 +75,11 @@ def test_a_triton_ring_put_links_against_the_bitcode(tmp_path):
 
 
 def test_a_hip_ring_put_compiles_beside_the_headers_of_hip(tmp_path):
-    hip = next(triton_environment().glob("lib/*/site-packages/triton/backends/amd/include"))
+    hip = hip_headers()
     include, result = rocm.device_library("gfx942", tmp_path).include, tmp_path / "ring_put.hsaco"
     output(
-        *(
-            llvm("clang"),
-            "-xhip",
-            "-std=c++17",
-            "-O2",
-            "-nogpulib",
-            "-nogpuinc",
-            "-Wall",
-            "-Werror",
-        ),
+        llvm("clang"),
+        *("-xhip", "-std=c++17", "-O2", "-nogpulib", "-nogpuinc", "-Wall", "-Werror"),
         *("--offload-device-only", "--offload-arch=gfx942", "--no-gpu-bundle-output"),
         *("-D__HIP_PLATFORM_AMD__", "-isystem", hip, "-include", "hip/hip_runtime_api.h"),
         *("-I", include, ROOT / "examples/device/ring_put.hip", "-o", result),

@@ -6,7 +6,7 @@ declarations are put to the C++ compiler with the newer headers.
 
 import re
 
-from gpu_code import llvm, output, triton_environment
+from gpu_code import hip_headers, llvm, output
 from support import ROOT
 
 API = (ROOT / "rust/gpu/driver/hip/api.rs").read_text()
@@ -56,7 +56,7 @@ def numbers():
 
 
 def test_signatures_flags_and_statuses_are_those_of_hip_7():
-    hip = next(triton_environment().glob("lib/*/site-packages/triton/backends/amd/include"))
+    hip = hip_headers()
     source = "\n".join(
         [
             "#include <hip/hip_runtime_api.h>",

@@ -34,8 +34,7 @@ def test_values_and_gradients_with_no_all_gather(axis_types, token_shape, spec):
         return (out * out).sum(), out
 
     def dense_loss(w, x, weights):
-        outputs = jnp.tanh(jnp.einsum("...h,...kho->...ko", x, w[ids]))
-        return ((outputs * (weights * (ids >= 0))[..., None]).sum(-2) ** 2).sum()
+        return (dense(w, x, ids, weights) ** 2).sum()
 
     placed = harness.put((w, x, ids, weights), mesh, (P("ep"), *[spec or P("ep")] * 3))
     with jax.set_mesh(mesh):

@@ -16,23 +16,18 @@ from jax.sharding import PartitionSpec as P
 
 import moeway
 from support import ROOT, harness, model
-from support.moe import NUM_EXPERTS, assert_close, dense, experts, operands
-
-long = functools.partial(pytest.param, marks=pytest.mark.long)
-ROUNDS = {"on_overflow": "repeat", "capacity": 3}
-EVERYTHING = {"chunks": 2, "spares": 1, "on_overflow": "repeat", "capacity": 2}
-
-
-def crowded(num_tokens):
-    """Operands with which the first rank overflows any capacity but the worst case."""
-    w, x, ids, weights = operands(num_tokens)
-    ids[:, :2] = 0, 1
-    return w, x, ids, weights
-
-
-def layer(expert_fn, *operands, **options):
-    options = {"axis_name": "ep", "mesh": harness.mesh(ep=2), **options}
-    return moeway.moe(expert_fn, *operands, **options)
+from support.moe import (
+    EVERYTHING,
+    NUM_EXPERTS,
+    ROUNDS,
+    assert_close,
+    crowded,
+    dense,
+    experts,
+    layer,
+    long,
+    operands,
+)
 
 
 @pytest.mark.parametrize("options", [{"chunks": 3, "spares": 2}, long(EVERYTHING)], ids=str)

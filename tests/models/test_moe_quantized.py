@@ -10,18 +10,14 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import moeway
-from support import harness, model
-from support.moe import dense, experts, operands
-
-long = functools.partial(pytest.param, marks=pytest.mark.long)
-ROUNDS = {"on_overflow": "repeat", "capacity": 3}
-EVERYTHING = {"chunks": 2, "spares": 1, "on_overflow": "repeat", "capacity": 2}
+from support import harness, model, moe
+from support.moe import EVERYTHING, ROUNDS, dense, experts, long
 
 
 def crowded(*token_shape, **sizes):
-    w, x, ids, weights = operands(*token_shape, hidden=64, **sizes)
-    ids[..., :2] = 0, 1
-    return w / 8, x, ids, weights
+    """Crowded operands with rows of 64 values, and weights that are scaled down to match."""
+    w, *tokens = moe.crowded(*token_shape, hidden=64, **sizes)
+    return w / 8, *tokens
 
 
 def with_gradients(layer, w, x, ids, weights):

@@ -14,10 +14,9 @@ from jax.sharding import PartitionSpec as P
 import moeway
 from moeway import _specs
 from support import harness, model
-from support.moe import assert_close, dense, experts, operands
+from support.moe import EVERYTHING, assert_close, dense, experts, long, operands
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-long = functools.partial(pytest.param, marks=pytest.mark.long)
 REDUCED = P("ep", reduced={"dp"})
 
 
@@ -27,7 +26,7 @@ REDUCED = P("ep", reduced={"dp"})
         ({}, 4),
         long({"param_specs": REDUCED}, 4),
         long({"check_vma": False}, 4),
-        long({"chunks": 2, "spares": 1, "on_overflow": "repeat", "capacity": 2}, 4),
+        long(EVERYTHING, 4),
         long({"spares": 2}, 3),
     ],
     ids=str,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from moeway import export_checks, mori, shmem
-from support import drop_in, pes
+from support import drop_in, harness, pes
 from support.drop_in import Quant, assert_same
 from support.nesting import WRAPPERS
 
@@ -253,9 +253,7 @@ def test_the_cap_is_on_the_total_and_overflow_is_an_error_on_all_ranks():
 def test_ranks_that_disagree_all_get_the_same_error_and_go_on():
     def body(config):
         def error_of(call):
-            with pytest.raises(Exception, match="rank") as caught:
-                jax.block_until_ready(call())
-            return str(caught.value).splitlines()[0]
+            return harness.error_of(call).splitlines()[0]
 
         def dispatch(dtype=jnp.bfloat16, **changes):
             odd = drop_in.config(config.rank, 2, **(changes if config.rank else {}))

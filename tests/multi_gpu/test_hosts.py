@@ -22,6 +22,7 @@ from moeway import mori, rocm
 from moeway._backends import xla
 from moeway._backends.gpu import topology
 from support import WHOLE, harness, inputs, launch, model, reference, shared_job
+from support.inputs import changed
 
 #: GPUs 0 and 1 are on one host. The order shows that a rank's host is not taken from its number.
 MIXED = (2, 0, 1, 3)
@@ -152,12 +153,6 @@ def a_token_crosses_once_each_way_in_its_small_form():
 def count_rows(ids, **options):
     routing = harness.route(ids, num_experts=jax.lax.axis_size("ep"), capacity=2, **options)
     return moeway.combine(moeway.dispatch(jnp.ones(2), routing), routing)
-
-
-def changed(ids, token, value):
-    ids = ids.copy()
-    ids[token] = value
-    return ids
 
 
 IN_PAIRS, IN_FOURS = (np.arange(8, dtype=np.int32)[:, None] % n for n in (2, 4))

@@ -51,9 +51,7 @@ def test_the_tests_of_the_cpu_pass():
 
 
 def error_of(call):
-    with pytest.raises((RuntimeError, ValueError, TimeoutError, MemoryError)) as caught:
-        jax.block_until_ready(call())
-    return str(caught.value)
+    return harness.error_of(call, (RuntimeError, ValueError, TimeoutError, MemoryError))
 
 
 def a_gpus_heap_aligns_its_arrays_and_zeroes_those_that_it_reuses():

@@ -32,9 +32,7 @@ def dispatched():
 
 def failure_of(call):
     """The message of the error that a call raises, and the time at which it does."""
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError)) as caught:
-        jax.block_until_ready(call())
-    return str(caught.value), time.monotonic()
+    return harness.error_of(call, (jax.errors.JaxRuntimeError, ValueError)), time.monotonic()
 
 
 def lose_the_last_rank(it_had_posted):

@@ -130,9 +130,7 @@ def test_launches_on_meshes_that_share_some_devices_may_overlap():
 
 def error_of_all(call):
     """The message of an error, once every process has been seen to get the same."""
-    with pytest.raises((jax.errors.JaxRuntimeError, ValueError)) as caught:
-        call()
-    message = str(caught.value).splitlines()[0]
+    message = harness.error_of(call, (jax.errors.JaxRuntimeError, ValueError)).splitlines()[0]
     assert len(set(harness.all_gather(message[message.index("moeway.") :]))) == 1
     return message
 

@@ -185,11 +185,6 @@ def test_rows_that_outgrow_the_cache_arrive_whole():
     launch.run(large_round_trips, processes=2, devices=1)
 
 
-def usage():
-    with open("/proc/self/statm") as statm:
-        return int(statm.read().split()[1]) * os.sysconf("SC_PAGESIZE"), len(os.listdir("/dev/fd"))
-
-
 def stamped_rounds():
     """Each process in turn is late to each phase. Returns its usage at a tenth, and at the end."""
     num_ranks, rng = jax.device_count(), random.Random(jax.process_index())
@@ -211,8 +206,8 @@ def stamped_rounds():
         [shard] = after_delay(stamp, 2, combine, rows, routing).addressable_shards
         assert (np.asarray(shard.data) == x[shard.index[0], None]).all(), stamp
         if stamp == ROUNDS // 10:
-            early = usage()
-    return early, usage()
+            early = launch.usage()
+    return early, launch.usage()
 
 
 def test_stamped_rounds_with_delays_keep_their_stamps_and_use_no_more():

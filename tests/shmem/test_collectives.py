@@ -9,13 +9,11 @@ import numpy as np
 import pytest
 
 from moeway import shmem
-from support import pes
+from support import harness, pes
 
 
 def message_of(call, kind=RuntimeError):
-    with pytest.raises(kind) as caught:
-        call()
-    return str(caught.value)
+    return harness.error_of(call, kind)
 
 
 def test_pes_that_disagree_all_get_the_same_error_and_go_on():
@@ -29,9 +27,8 @@ def test_pes_that_disagree_all_get_the_same_error_and_go_on():
         ]
         array = shmem.malloc(1, np.int32)
         shmem.barrier_all(shmem.put(array, pe, (pe + 1) % 3))
-        assert shmem.view(array)[0] == (pe - 1) % 3 and not any(
-            map(np.any, map(shmem.view, arrays))
-        )
+        assert shmem.view(array)[0] == (pe - 1) % 3
+        assert not any(shmem.view(each).any() for each in arrays)
         return messages
 
     first, *others = pes.run(body)

@@ -18,6 +18,7 @@ import moeway
 from moeway import mori, shmem
 from moeway.shmem import _bootstrap
 from support import drop_in, hosts, launch, pes
+from support.harness import error_of
 
 
 def start(body, *args, processes=2, **options):
@@ -29,12 +30,6 @@ def start(body, *args, processes=2, **options):
 def as_pe(unique_id, n_pes, name, args):
     shmem.init(unique_id, pe=launch.index(), n_pes=n_pes)
     return globals()[name](launch.index(), *args)
-
-
-def error_of(call):
-    with pytest.raises(Exception) as caught:
-        jax.block_until_ready(call())
-    return str(caught.value)
 
 
 def heaps_in(pid):

@@ -5,7 +5,6 @@
 
 import os
 import time
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -16,12 +15,6 @@ from support import drop_in, launch
 
 NUM_ROUNDS = int(os.environ.get("MOEWAY_TEST_ROUNDS", 300))
 NUM_PES, MAX_TOKENS = 3, 9
-
-
-def usage():
-    """The resident bytes and the descriptors of this process."""
-    pages = int(Path("/proc/self/statm").read_text().split()[1])
-    return pages * os.sysconf("SC_PAGESIZE"), len(os.listdir("/proc/self/fd"))
 
 
 def soak():
@@ -47,7 +40,7 @@ def soak():
 
     for stamp in range(1, NUM_ROUNDS + 1):
         if stamp == NUM_ROUNDS // 5:
-            settled = usage()
+            settled = launch.usage()
         everyone = drop_in.inputs(config, [MAX_TOKENS] * NUM_PES, np.float32, seed=stamp)
         delay(stamp, 0)
         send(stamp)
@@ -64,7 +57,7 @@ def soak():
         shmem.barrier_all(shmem.put(scratch, stamp, right, offset=scratch.size - 1))
         assert shmem.view(scratch).sum() == stamp
         shmem.free(scratch)
-    final = usage()
+    final = launch.usage()
     mori.jax.shmem_finalize()
     return settled, final
 

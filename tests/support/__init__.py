@@ -12,3 +12,8 @@ TESTS = Path(__file__).resolve().parent.parent
 ROOT = TESTS.parent
 #: Whether to run the long forms, as `make test-processes` and its like do.
 WHOLE = bool(os.environ.get("MOEWAY_TEST_FULL"))
+
+
+def python_path():
+    """The `PYTHONPATH` with which another process can import the tests."""
+    return os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))

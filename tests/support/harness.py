@@ -18,6 +18,7 @@ import re
 import jax
 import ml_dtypes
 import numpy as np
+import pytest
 from jax._src import distributed
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -146,6 +147,13 @@ def assert_routing(routing, plan, fields=reference.FIELDS):
     for field in fields:
         got, want = getattr(routing, field), getattr(plan, field)
         np.testing.assert_array_equal(got, want, err_msg=field, strict=True)
+
+
+def error_of(call, kinds=Exception):
+    """The message of the error that `call()` raises, at once or when its result is awaited."""
+    with pytest.raises(kinds) as caught:
+        jax.block_until_ready(call())
+    return str(caught.value)
 
 
 def assert_fails(pattern, bad_call, good_call):

@@ -1,4 +1,4 @@
-"""Seeded random operands."""
+"""Seeded random operands, and a way to spoil one."""
 
 import ml_dtypes
 import numpy as np
@@ -26,3 +26,10 @@ def bits(rng, shape, dtype):
     if dtype.itemsize == 1:
         width = (ml_dtypes.iinfo if "int" in dtype.name else ml_dtypes.finfo)(dtype).bits
     return rng.integers(0, 2**width, (*shape, dtype.itemsize), np.uint8).view(dtype)[..., 0]
+
+
+def changed(array, at, value):
+    """A copy of `array` with `value` at the index `at`."""
+    array = array.copy()
+    array[at] = value
+    return array

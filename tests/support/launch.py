@@ -22,7 +22,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from support import TESTS, zygote
+from support import TESTS, python_path, zygote
 
 _POLL_SECONDS = 0.02
 _PR_SET_PDEATHSIG = 1
@@ -91,6 +91,12 @@ def index():
     return int(os.environ["MOEWAY_TEST_PROCESS"])
 
 
+def usage():
+    """The resident bytes of this process, and the number of its open descriptors."""
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * os.sysconf("SC_PAGESIZE"), len(os.listdir("/proc/self/fd"))
+
+
 def free_port():
     """A TCP port that nothing listens on."""
     with socket.socket() as probe:
@@ -145,7 +151,6 @@ def start(
         }
     # gRPC would send the coordinator's traffic through a proxy.
     inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
 
     with tempfile.TemporaryDirectory(prefix="moeway-job-") as folder:
         job = Job(Path(folder), timeout)
@@ -153,7 +158,7 @@ def start(
         (job.folder / "task").write_bytes(pickle.dumps(task))
         try:
             for idx in range(processes):
-                own = {"PYTHONPATH": path, "MOEWAY_TEST_PROCESS": str(idx)}
+                own = {"PYTHONPATH": python_path(), "MOEWAY_TEST_PROCESS": str(idx)}
                 extra = env(idx) if callable(env) else env or {}
                 variables, log = {**inherited, **own, **extra}, job.folder / f"{idx}.log"
                 log.touch()

@@ -18,7 +18,7 @@ import subprocess
 import sys
 import threading
 
-from support import TESTS
+from support import python_path
 
 _PRELOADED = ("jax", "jax.numpy", "jax.export", "pytest")
 #: The variables that the interpreter or those modules read as they start.
@@ -72,8 +72,7 @@ def _read_at_start(env):
 @functools.cache
 def _server():
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    env, pipe = {**os.environ, "PYTHONPATH": path}, subprocess.PIPE
+    env, pipe = {**os.environ, "PYTHONPATH": python_path()}, subprocess.PIPE
     command = [sys.executable, "-u", "-m", "support.zygote"]
     server = subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True, bufsize=1)
     atexit.register(server.communicate, timeout=30)  # It ends when its input does.
