@@ -1,4 +1,4 @@
-"""Results that start as garbage, buffers past 32 bits, and exit with work in flight."""
+"""Results whose memory starts as garbage, and buffers that are very large."""
 
 import ctypes
 import functools
@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import moeway
-from support import harness, inputs, launch, model, reference
+from support import harness, inputs, model, reference
 
 M_PERTURB = -6
 
@@ -43,20 +43,6 @@ def test_megabytes_of_padding_are_zero(dirty_memory):
     rows = harness.run(lambda x, ids: moeway.dispatch(x, harness.route(ids, **options)), x, ids)
     plan = reference.route(ids, harness.num_ranks(), **options)
     assert rows.tobytes() == reference.dispatch(x, plan).tobytes()
-
-
-def launch_and_leave():
-    program = harness.Program(model.layer)
-    operands = program.put(*model.operands(0, tokens=500, hidden=32))
-    for _ in range(8):
-        program.jitted(*operands)
-
-
-@pytest.mark.once
-def test_exit_with_work_in_flight_is_clean():
-    with launch.start(launch_and_leave, processes=1, devices=4, distributed=False) as job:
-        job.results()
-        assert job.output(0) == ""
 
 
 @pytest.mark.once

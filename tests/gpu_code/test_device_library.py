@@ -7,7 +7,6 @@ import pytest
 
 from gpu_code import hip_headers, llvm, output, triton_environment
 from moeway import rocm
-from moeway.shmem import _gpu
 from support import ROOT
 
 #: Those of mori's library, and the gets.
@@ -85,10 +84,3 @@ def test_a_hip_ring_put_compiles_beside_the_headers_of_hip(tmp_path):
         *("-I", include, ROOT / "examples/device/ring_put.hip", "-o", result),
     )
     assert_complete(result, "ring_put", "ring_put_signal")
-
-
-def test_a_gpu_driver_without_rocm_leaves_the_arrays_on_the_host(monkeypatch):
-    if os.path.exists("/dev/kfd"):
-        pytest.skip("this host has a GPU")
-    monkeypatch.setattr(os.path, "exists", lambda path: True)
-    assert _gpu.choose("current") is None

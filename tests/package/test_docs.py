@@ -40,9 +40,15 @@ def test_the_example_of_a_page_runs(page):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("page", "idx"), [("api.md", 1), ("precision.md", 0)])
-def test_a_later_example_runs(page, idx):
-    run(programs((ROOT / "docs" / page).read_text())[idx])
+def test_the_second_example_of_the_api_page_runs():
+    run(programs((ROOT / "docs/api.md").read_text())[1])
+
+
+@pytest.mark.long
+def test_the_programs_of_the_page_about_moe_run_one_after_another():
+    found = programs((ROOT / "docs/moe.md").read_text())
+    assert len(found) > 1
+    run("\n".join(found))
 
 
 def test_the_guide_starts_with_a_layer_that_runs():
