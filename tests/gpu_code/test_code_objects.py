@@ -19,7 +19,7 @@ SPELLINGS = {
 #: Four waves then fit on each SIMD, so a block of the largest size can run.
 MAX_VGPRS = 128
 MAX_LDS_BYTES = 16 << 10
-#: What each kernel has no use for.
+#: The kinds of instruction that a kernel has no use for. It must hold all the others.
 LACKS = {
     "moeway_atomic": "load store deadline",
     "moeway_barrier": "load store",
@@ -52,8 +52,22 @@ def code_object(request, tmp_path_factory):
     return path
 
 
-def test_no_kernel_spills_or_outgrows_a_compute_unit(code_object):
-    notes = output(llvm("llvm-readelf"), "--notes", code_object)
+@pytest.fixture(scope="module")
+def notes(code_object):
+    return output(llvm("llvm-readelf"), "--notes", code_object)
+
+
+@pytest.fixture(scope="module")
+def bodies(code_object):
+    """The machine code of each kernel, by its name."""
+    listing = output(llvm("llvm-objdump"), "-d", code_object)
+    _, *parts = re.split(r"^\w+ <(\w+)>:$", listing, flags=re.MULTILINE)
+    bodies = dict(zip(parts[::2], parts[1::2], strict=True))
+    assert set(bodies) == kernels_in_source()
+    return bodies
+
+
+def test_no_kernel_spills_or_outgrows_a_compute_unit(notes):
     kernels = [
         dict(re.findall(r"^    \.(\w+): +(\S+)", part, re.M))
         for part in notes.split("  - .agpr")[1:]
@@ -65,16 +79,19 @@ def test_no_kernel_spills_or_outgrows_a_compute_unit(code_object):
         assert (kernel["uses_dynamic_stack"], kernel["wavefront_size"]) == ("false", "64"), kernel
         assert int(kernel["vgpr_count"]) <= MAX_VGPRS, kernel
         assert int(kernel["group_segment_fixed_size"]) <= MAX_LDS_BYTES, kernel
-    assert re.search(r"amdhsa.version:\s+- 1\s+- 2\b", notes), "code object version 5"
+
+
+def test_the_code_object_has_version_5(notes):
+    # The notes of that version are themselves of version 1.2.
+    assert re.search(r"amdhsa.version:\s+- 1\s+- 2\b", notes)
+
+
+def test_no_symbol_is_undefined(code_object):
     assert not output(llvm("llvm-nm"), "--undefined-only", code_object)
 
 
-def test_fences_wide_accesses_and_deadlines_are_in_the_machine_code(code_object):
+def test_fences_wide_accesses_and_deadlines_are_in_the_machine_code(code_object, bodies):
     release, acquire, streaming = SPELLINGS[code_object.name]
-    listing = output(llvm("llvm-objdump"), "-d", code_object)
-    _, *parts = re.split(r"^\w+ <(\w+)>:$", listing, flags=re.MULTILINE)
-    bodies = dict(zip(parts[::2], parts[1::2], strict=True))
-    assert set(bodies) == kernels_in_source()
     wanted = {
         "release": release,
         "acquire": acquire,
@@ -85,15 +102,33 @@ def test_fences_wide_accesses_and_deadlines_are_in_the_machine_code(code_object)
     for name, body in bodies.items():
         lacking = {feature for feature, pattern in wanted.items() if not re.search(pattern, body)}
         assert lacking <= set(LACKS.get(name, "").split()), name
+
+
+def test_no_kernel_uses_scratch_memory_calls_a_function_or_traps(bodies):
+    for name, body in bodies.items():
         assert not re.search(r"\b(scratch_|s_swappc|s_trap)", body), name
-        # These round once where the CPU rounds twice, and one form loses the sign of a zero.
+
+
+def test_no_kernel_fuses_a_product_with_its_conversion_to_16_bits(bodies):
+    # Such instructions round once where the CPU rounds twice, and one loses the sign of a zero.
+    for name, body in bodies.items():
         assert not re.search(r"_mix(lo|hi)_b?f16", body), name
-        # A write-back is awaited before the next store, and PCIe carries only three atomics.
+
+
+def test_a_write_back_is_awaited_before_the_next_store(bodies):
+    for name, body in bodies.items():
         for after in body.split("buffer_wbl2")[1:]:
             first = re.search(r"s_waitcnt vmcnt\(0\)|\w+_(store|atomic)|s_barrier|s_endpgm", after)
             assert first is None or first[0].startswith("s_waitcnt"), name
-        if name in ("moeway_atomic", "moeway_shmem"):
-            assert set(re.findall(r"global_atomic_([a-z]+)", body)) == {"add", "swap", "cmpswap"}
+
+
+def test_shmem_uses_only_the_three_atomics_that_pcie_carries(bodies):
+    for name in ("moeway_atomic", "moeway_shmem"):
+        assert set(re.findall(r"global_atomic_([a-z]+)", bodies[name])) == {
+            "add",
+            "swap",
+            "cmpswap",
+        }
 
 
 def test_fp8_is_converted_by_the_hardware_that_can(code_object):

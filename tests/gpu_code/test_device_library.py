@@ -58,8 +58,11 @@ def test_the_library_is_cached_and_mended(tmp_path, monkeypatch):
     library.bitcode.write_bytes(whole[:100])
     assert rocm.device_library("gfx942").bitcode == library.bitcode
     assert library.bitcode.read_bytes() == whole
+
+
+def test_an_architecture_that_the_wheel_lacks_is_named_with_the_remedy(tmp_path):
     with pytest.raises(ValueError, match=r"gfx950, not gfx1100.*MOEWAY_ROCM_ARCHS"):
-        rocm.device_library("gfx1100")
+        rocm.device_library("gfx1100", tmp_path)
 
 
 def test_a_triton_ring_put_links_against_the_bitcode(tmp_path):

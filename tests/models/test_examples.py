@@ -44,6 +44,7 @@ LAYER = {
     "block_sparse_moe.output_linear": (8, 32, 12),
 }
 WORDS = [f"w{idx}" for idx in range(41)]
+PROMPT = "--max-tokens", 8, "w1 w2 w3 w4"
 
 
 def run(script, *args, optimisation=0):
@@ -81,18 +82,31 @@ def tiny(tmp_path_factory):
     return folder
 
 
-def test_granite_matches_its_dense_form_and_its_cache_changes_nothing(tiny, tmp_path):
-    options = "--model", tiny, "--max-tokens", 8, "w1 w2 w3 w4"
-    output = run("granite/compare.py", "--save", tmp_path / "run.npz", *options)
+@pytest.fixture(scope="module")
+def comparison(tiny, tmp_path_factory):
+    """What compare.py prints, and the arrays that it saves."""
+    path = tmp_path_factory.mktemp("comparison") / "run.npz"
+    output = run("granite/compare.py", "--save", path, "--model", tiny, *PROMPT)
+    return output, dict(np.load(path))
+
+
+def test_granite_matches_its_dense_form(comparison):
+    output, _ = comparison
     errors = {row[0]: float(row[1]) for row in re.findall(r"^(None|fp8|fp4) +(\S+)", output, re.M)}
     assert re.search(r"^spares .*^placement .*^OK", output, re.M | re.S)
     assert 100 * errors["None"] < errors["fp8"] < errors["fp4"]
 
+
+def test_granites_cache_changes_no_token(comparison):
     # The answer was decoded through the cache, and the logits come from one pass over all tokens.
-    saved = np.load(tmp_path / "run.npz")
+    _, saved = comparison
     assert len(set(saved["answer"])) > 2
     np.testing.assert_array_equal(saved["logits"][-9:-1].argmax(-1), saved["answer"])
-    text = run("granite/generate.py", "--ranks", 2, *options)
+
+
+def test_granite_generates_the_same_answer_on_two_ranks(tiny, comparison):
+    _, saved = comparison
+    text = run("granite/generate.py", "--ranks", 2, "--model", tiny, *PROMPT)
     assert text.split() == [WORDS[token] for token in saved["answer"]]
 
 

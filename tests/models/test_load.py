@@ -29,15 +29,19 @@ def tight():
     return routing_of(IDS, **TIGHT)
 
 
-def test_rows_drops_and_the_suggested_capacity(tight):
+def test_the_load_counts_the_rows_that_were_asked_for_kept_and_dropped(tight):
     load = moeway.expert_load(tight)
     assert load.per_expert.tolist() == [[4, 2, 0, 1]]
     assert load.per_rank.tolist() == [[6, 1]]
     assert load.demand.tolist() == [[8, 2]]
     assert load.dropped.tolist() == [[2, 0]]
     assert load.imbalance == 8 / 5
-    assert (load.suggested_capacity(), load.suggested_capacity(headroom=1)) == (10, 8)
     assert "2 rows (20.00%)" in str(load)
+
+
+def test_the_suggested_capacity_holds_every_row(tight):
+    load = moeway.expert_load(tight)
+    assert (load.suggested_capacity(), load.suggested_capacity(headroom=1)) == (10, 8)
     enough = routing_of(IDS, **{**TIGHT, "capacity": 8, "on_overflow": "error"})
     assert moeway.expert_load(enough).per_expert.tolist() == [[4, 3, 0, 1]]
 
@@ -65,15 +69,18 @@ def test_the_rank_layout_has_no_experts():
     assert len(load.plot().axes) == 1
 
 
-def test_the_plot_draws_the_load(tight, tmp_path, monkeypatch):
+def test_the_plot_draws_the_load(tight, tmp_path):
     load = moeway.expert_load(tight)
     experts, ranks = load.plot(tmp_path / "load.png").axes
     assert [bar.get_height() for bar in experts.patches] == [4, 2, 0, 1]
     assert [bar.get_height() for bar in ranks.patches] == [6, 2, 2, 0]
     assert (tmp_path / "load.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_without_matplotlib_the_plot_says_what_to_install(tight, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
-        load.plot()
+        moeway.expert_load(tight).plot()
 
 
 def test_spares_show_the_load_before_and_after():

@@ -214,6 +214,13 @@ def test_what_is_left_out_comes_back_as_none():
         assert_same(op.dispatch(rows, weights, None, ids), (*full[:4], None))
         config.scale_dim = 0
         assert_same(op.dispatch(rows, weights, np.ones((1, 1)), ids), (*full[:4], None))
+
+    run(body, 1)
+
+
+def test_with_x64_a_wide_index_is_not_cut_down_to_a_valid_one():
+    def body(config):
+        op, (rows, *_, ids) = mori.jax.EpDispatchCombineOp(config), drop_in.inputs(config, [4])[0]
         with jax.enable_x64():
             assert op.dispatch(rows, None, None, ids.astype(np.int64) + 2**32)[2] == 0
 

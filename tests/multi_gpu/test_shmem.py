@@ -28,6 +28,7 @@ REST = """
     ring_of_puts[1] every_dtype bad_arguments constants_are_put scan_keeps grad_keeps
     operations_of_one handles_order float32-1-1 3584-2 kernel_types quantisation_affects
     independent_rounds received_ids_order left_out exported_program refused_then while_tracing
+    wide_index
 """
 
 

@@ -29,21 +29,36 @@ def test_a_jax_that_is_too_old_gets_a_clear_message(tmp_path):
 
 
 def test_the_wheel_requires_the_jax_that_the_import_checks_for():
-    assert f"jax>={'.'.join(map(str, _startup.OLDEST_JAX))}" in importlib.metadata.requires(
-        "moeway"
-    )
+    oldest = ".".join(map(str, _startup.OLDEST_JAX))
+    assert f"jax>={oldest}" in importlib.metadata.requires("moeway")
 
 
-def test_import_starts_no_back_end_loads_no_submodule_and_reads_the_variables():
+@pytest.fixture(scope="module")
+def after_import():
+    """The lines in which a new process prints its devices, its settings and its modules."""
     script = """
 import sys, jax, moeway
 jax.config.update("jax_num_cpu_devices", 3)
-print(jax.device_count(), tuple(moeway.configure()), *sys.modules)
+print(jax.device_count())
+print(tuple(moeway.configure()))
+print(*sys.modules)
 """
     variables = {"MOEWAY_TIMEOUT": "2.5", "MOEWAY_HEAP_SIZE": "2M", "MOEWAY_INTERFACE": "lo"}
     result = python("-c", script, **variables)
-    assert result.stdout.startswith("3 (2.5, 2097152, 'lo') "), result.stderr
-    modules = [name.split(".") for name in result.stdout.split()]
+    assert result.returncode == 0, result.stderr
+    return dict(zip(["devices", "settings", "modules"], result.stdout.splitlines(), strict=True))
+
+
+def test_import_starts_no_back_end_so_the_devices_can_still_be_chosen(after_import):
+    assert after_import["devices"] == "3"
+
+
+def test_import_reads_the_variables(after_import):
+    assert after_import["settings"] == "(2.5, 2097152, 'lo')"
+
+
+def test_import_loads_no_public_submodule(after_import):
+    modules = [name.split(".") for name in after_import["modules"].split()]
     assert ["moeway", "_verbs"] in modules
     assert not [name for name in modules if name[0] == "moeway" and name[1:] and name[1][0] != "_"]
 
