@@ -253,12 +253,13 @@ def test_the_order_costs_a_program_none_of_jaxs_features():
     pes.run(body, 1)
 
 
-def test_a_program_of_several_devices_is_refused_and_does_not_repeat_the_operation():
+def test_a_program_of_several_devices_is_refused_and_runs_no_operation():
     def body(pe):
         counter, mesh = shmem.malloc(1, np.int64), harness.mesh(ep=2)
         sharded = jax.device_put(np.ones(2), jax.NamedSharding(mesh, jax.P("ep")))
         with pytest.raises(ValueError, match="its program spans several devices"):
             jax.jit(lambda x: (shmem.atomic_add(counter, 1, 0), x))(sharded)
+        assert shmem.view(counter)[0] == 0
 
     pes.run(body, 1)
 

@@ -25,7 +25,9 @@ def test_a_sum_of_many_slots_runs_as_a_loop():
         routing = moeway.route(ids, num_experts=2, axis_name="ep", backend="xla")
         return moeway.combine(rows, routing, weights)
 
-    got = harness.run(combine, rows, ids, weights, on=harness.mesh(ep=2))
+    program = harness.Program(combine, harness.mesh(ep=2))
+    assert "stablehlo.while" in program.jitted.lower(*program.put(rows, ids, weights)).as_text()
+    got = program(rows, ids, weights)
     np.testing.assert_allclose(got, reference.combine(rows, plan, weights), atol=1e-5)
 
 
