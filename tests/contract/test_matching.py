@@ -59,7 +59,7 @@ def identical_calls(num_ranks, num_calls):
         pytest.param(12, 8, 8, marks=pytest.mark.devices(12), id="12 devices"),
     ],
 )
-def test_independent_uses_of_one_jit_beside_psums(num_ranks, num_calls, num_launches):
+def test_independent_uses_of_one_jit_beside_psums_do_not_mix(num_ranks, num_calls, num_launches):
     check = identical_calls(num_ranks or harness.num_ranks(), num_calls)
     for seed in range(num_launches):
         check(seed)

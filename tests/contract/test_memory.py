@@ -46,7 +46,7 @@ def test_megabytes_of_padding_are_zero(dirty_memory):
 
 
 @pytest.mark.once
-def test_a_row_that_starts_past_two_to_the_31_elements():
+def test_a_row_that_starts_past_two_to_the_31_elements_arrives_in_its_place():
     # This takes 2 GiB. tests/unit reads rows at such offsets, which takes none.
     width, alignment = 2**16, 2**15 + 1
     x = np.random.default_rng(0).integers(1, 256, (2, width), np.uint8)

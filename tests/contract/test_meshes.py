@@ -98,7 +98,7 @@ def test_one_routing_serves_rows_that_another_manual_axis_splits():
 
 
 @pytest.mark.devices(4)
-def test_nested_shard_maps():
+def test_a_layer_works_in_nested_shard_maps():
     mesh, operands = harness.mesh(dp=2, ep=2), model.operands(3, 2, 2)
     inner = jax.shard_map(model.layer, in_specs=P("ep"), out_specs=P("ep"), axis_names={"ep"})
     specs = {"in_specs": (P("dp"), P("dp"), P("dp"), P()), "out_specs": P("dp")}

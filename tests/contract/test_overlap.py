@@ -85,13 +85,13 @@ def test_meanwhile_changes_no_bit_of_the_results_or_gradients(check_vma):
 @pytest.mark.parametrize(
     "transform", [scanned, forward_mode, second_order, batched][: 4 if WHOLE else 1]
 )
-def test_meanwhile_under_a_transformation(transform):
+def test_meanwhile_changes_no_result_under_a_transformation(transform):
     model.assert_close(*harness.run(both(transform), *model.operands(1)))
 
 
 @pytest.mark.devices(4)
 @pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto][: 1 + WHOLE])
-def test_meanwhile_in_an_exported_program_whose_mesh_is_partly_manual(axis_type):
+def test_meanwhile_works_in_an_exported_program_whose_mesh_is_partly_manual(axis_type):
     def send(x, ids):
         routing = harness.route(ids, num_experts=4)
         return moeway.dispatch(x, routing, meanwhile=lambda: 2 * x), moeway.dispatch(x, routing)

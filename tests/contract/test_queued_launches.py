@@ -34,7 +34,7 @@ def queue_200(is_chained):
 
 @pytest.mark.once
 @pytest.mark.parametrize("is_chained", [True, False])
-def test_they_run_or_one_timeout_names_the_limit_and_its_cure(is_chained):
+def test_many_queued_launches_run_or_one_timeout_names_the_limit_and_its_cure(is_chained):
     message, seconds = launch.alone(queue_200, is_chained, devices=8)
     if message:
         assert "once 32 launches are queued" in message and "PJRT_NPROC" in message
@@ -42,5 +42,5 @@ def test_they_run_or_one_timeout_names_the_limit_and_its_cure(is_chained):
 
 
 @pytest.mark.once
-def test_the_cure_works():
+def test_many_queued_launches_run_with_a_larger_pjrt_nproc():
     assert launch.alone(queue_200, False, devices=8, env={"PJRT_NPROC": "17"})[0] is None

@@ -21,7 +21,7 @@ def assert_same_as_dense(transform, operands=None):
 
 
 @pytest.mark.quick
-def test_scan_with_checkpoint_and_gradients():
+def test_a_checkpointed_scan_has_the_gradients_of_a_dense_model():
     def stack(layer):
         def run(x, ids, weights, experts):
             @jax.checkpoint
@@ -35,7 +35,7 @@ def test_scan_with_checkpoint_and_gradients():
     assert_same_as_dense(stack)
 
 
-def test_while_loop_and_cond():
+def test_a_layer_in_a_cond_in_a_while_loop_equals_the_dense_one():
     def looped(layer):
         def run(x, ids, weights, experts):
             def step(state):
@@ -50,7 +50,7 @@ def test_while_loop_and_cond():
     assert_same_as_dense(looped)
 
 
-def test_vmap_over_any_operands():
+def test_vmap_over_any_operand_equals_vmap_of_the_dense_layer():
     def batched(layer):
         def run(x, ids, weights, experts):
             xs, all_ids = jnp.stack([x, -x, 2 * x], axis=2), jnp.stack([ids, ids[:, ::-1] - 1])
@@ -67,7 +67,7 @@ def test_vmap_over_any_operands():
     assert_same_as_dense(batched)
 
 
-def test_vmap_around_shard_map():
+def test_vmap_around_shard_map_equals_vmap_of_the_dense_layer():
     program, (x, ids, weights, experts) = harness.Program(model.layer), model.operands(1)
 
     def batched(layer):
@@ -112,7 +112,7 @@ def test_checkpoint_follows_its_policy():
     assert count(jax.checkpoint_policies.nothing_saveable) == (2, 2)
 
 
-def test_eager_shard_map():
+def test_the_verbs_work_in_a_shard_map_without_jit():
     num_ranks = harness.num_ranks()
     x, ids, weights, _ = model.operands(2)
 
@@ -125,7 +125,7 @@ def test_eager_shard_map():
     model.assert_close(got, x * np.where(ids >= 0, weights, 0).sum(axis=1, keepdims=True))
 
 
-def test_ahead_of_time_compilation_with_donation_and_without_vma_checks():
+def test_a_layer_compiled_ahead_of_time_may_donate_its_tokens_and_skip_vma_checks():
     program = harness.Program(model.layer, check_vma=False)
     lowered = jax.jit(program.mapped, donate_argnums=0).lower(*program.put(*model.operands(0)))
     compiled, dense = lowered.compile(), jax.jit(model.dense)

@@ -111,7 +111,7 @@ def test_the_verbs_match_the_reference(case):
 
 
 @pytest.mark.devices(2)
-def test_a_routing_worked_out_by_hand():
+def test_both_layouts_give_the_routing_that_was_worked_out_by_hand():
     ids = np.array([[3, 0], [1, 1], [-1, 0], [0, 2], [2, 3], [1, -1]], np.int32)
 
     def both_layouts(ids):

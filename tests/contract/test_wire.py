@@ -48,7 +48,7 @@ def test_every_value_rounds_as_ml_dtypes_does(wire):
 
 
 @wires
-def test_zeros_infinities_and_nan(wire):
+def test_zeros_keep_their_sign_and_an_infinity_or_a_nan_spoils_only_its_block(wire):
     block_len, largest = reference.WIRES[wire][1], np.finfo(np.float32).max
     x = np.ones((6, block_len + 3), np.float32)
     x[0], x[1] = 0.0, -0.0

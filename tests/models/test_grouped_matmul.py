@@ -75,7 +75,7 @@ def test_a_group_may_span_several_of_the_cpus_blocks_along_every_axis(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-def test_few_rows_in_the_other_dtypes_without_jit(dtype):
+def test_few_rows_of_float16_or_float64_are_multiplied_without_jit(dtype):
     (rows, weights), sizes = operands(6, 9, 11, (dtype, dtype)), np.array([1, 0, 4], np.uint8)
     with jax.enable_x64():
         got = np.asarray(moeway.grouped_matmul(rows, weights, sizes))

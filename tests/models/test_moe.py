@@ -26,7 +26,9 @@ AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
     ],
     ids=["automatic", "explicit", "mixed"],
 )
-def test_values_and_gradients_with_no_all_gather(axis_types, token_shape, spec):
+def test_values_and_gradients_are_the_dense_layers_and_need_no_all_gather(
+    axis_types, token_shape, spec
+):
     mesh, (w, x, ids, weights) = harness.mesh(axis_types, dp=2, ep=2), operands(*token_shape)
 
     def loss(w, x, ids, weights):
@@ -134,7 +136,7 @@ def test_the_wire_format_and_the_route_options_are_passed_on():
     harness.assert_sums(out, reference.combine(rows * rows, plan, weights, wire="fp4"))
 
 
-def test_it_works_inside_a_shard_map_over_another_axis():
+def test_moe_works_inside_a_shard_map_over_another_axis():
     mesh, (w, *tokens) = harness.mesh(dp=2, ep=2), operands(6)
 
     @jax.shard_map(mesh=mesh, in_specs=(P(), P("dp")), out_specs=P("dp"), axis_names={"dp"})

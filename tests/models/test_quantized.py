@@ -119,7 +119,7 @@ def test_an_explicit_sharding_is_kept():
             assert jax.typeof(restored) == jax.typeof(w)
 
 
-def test_an_exported_program_may_take_and_return_one():
+def test_an_exported_program_may_take_and_return_a_quantized():
     stored = moeway.quantize(normal(2, 8, dtype=jnp.bfloat16), "int8")
     exported = jax.export.export(jax.jit(lambda q: (q, q.dequantize())))(stored)
     again, restored = jax.export.deserialize(exported.serialize()).call(stored)

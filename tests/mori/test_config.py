@@ -43,7 +43,7 @@ def test_only_the_length_tells_the_layouts_apart():
 
 
 @pytest.mark.parametrize("old_layout", [False, True])
-def test_round_trips(old_layout):
+def test_a_config_survives_packing_and_unpacking(old_layout):
     rng = np.random.default_rng(0)
     for flag, kernel, quant in itertools.product([False, True], range(6), range(4)):
         config = Config(*rng.integers(0, 2**31, 18))
@@ -74,7 +74,7 @@ def test_a_bad_packed_form_is_named(packed, message):
 
 
 @pytest.mark.parametrize(("total", "per_rank"), [(0, 100), (1, 1), (17, 3), (800, 100), (900, 100)])
-def test_buffer_sizes(total, per_rank):
+def test_the_sizes_of_the_buffers_follow_from_the_limits_on_tokens(total, per_rank):
     config = Config(world_size=8, max_num_inp_token_per_rank=100, max_total_recv_tokens=total)
     assert (config.max_num_tokens_to_send_per_rank(), config.max_num_tokens_to_send()) == (100, 800)
     assert config.max_num_tokens_to_recv_per_rank() == per_rank

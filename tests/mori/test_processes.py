@@ -67,7 +67,7 @@ def program_written_for_mori():
     return len(x)
 
 
-def test_eight_ranks_with_the_sizes_of_moris_own_test():
+def test_a_program_written_for_mori_runs_on_eight_ranks_at_the_sizes_of_its_own_test():
     env = {"MORI_SHMEM_HEAP_SIZE": "16G"}
     assert len(set(launch.run(program_written_for_mori, processes=WORLD_SIZE, env=env))) > 4
 
@@ -165,6 +165,6 @@ def threads_of_one_host(placement):
     return pes.on_threads(as_rank, placement.count(launch.index()))
 
 
-def test_three_hosts_with_unequal_numbers_of_ranks():
+def test_a_round_trip_has_the_references_bits_on_three_hosts_with_unequal_numbers_of_ranks():
     ranks = hosts.run(threads_of_one_host, (0, 1, 1, 2, 1, 0), placement=(0, 1, 2), devices=3)
     assert ranks == [[0, 5], [1, 2, 4], [3]]

@@ -28,7 +28,7 @@ def run_both():
 @pytest.mark.long
 # A simulator takes minutes over the sweep.
 @pytest.mark.timeout(1000)
-def test_both_say_what_they_ran_on():
+def test_the_doctor_and_the_benchmark_report_in_full_and_say_what_they_ran_on():
     doctor, bench = launch.run(run_both, timeout=900, **multi_gpu.options(devices=2))[0]
     section, table = doctor.partition("ROCm back end")[2], json.loads(bench)["tables"]["gpu"]
     assert "gfx942" in section and "matches a dense computation" in section

@@ -11,7 +11,7 @@ from support import WHOLE, harness, launch, reference, rerun
 
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize(("processes", "devices"), [(1, 12), (2, 2), *[(4, 1)] * WHOLE])
-def test_contract(processes, devices):
+def test_the_contract_holds(processes, devices):
     if gpus := multi_gpu.real_gpus():
         devices = max(1, min(devices, len(gpus) // processes))
     options = multi_gpu.options(processes, devices if WHOLE else min(devices, 4))
@@ -21,7 +21,7 @@ def test_contract(processes, devices):
 @pytest.mark.skipif(not WHOLE, reason="`make test-gpu-contract` runs it")
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("ragged", [False, True], ids=["dense", "ragged"])
-def test_contract_on_two_hosts(ragged):
+def test_the_contract_holds_on_two_hosts(ragged):
     if ragged and multi_gpu.real_gpus():
         pytest.skip("GPUs take the ragged path anyway")
     # Tokens do cross in collectives here, and only jax.set_mesh gives a nested shard_map devices.
@@ -46,5 +46,5 @@ def far_rows():
 
 @pytest.mark.skipif(not WHOLE, reason="it takes 8 GiB; `make test-gpu-contract` runs it")
 @pytest.mark.timeout(900)
-def test_a_row_that_starts_past_two_to_the_31_elements():
+def test_a_row_that_starts_past_two_to_the_31_elements_makes_the_round_trip():
     launch.run(far_rows, timeout=800, **multi_gpu.options(devices=1, MOEWAY_HEAP_SIZE="5G"))

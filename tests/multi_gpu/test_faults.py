@@ -88,7 +88,7 @@ def lose_a_peer_between_the_verbs():
         (0, signal.SIGINT, "Ctrl-C or the exit of the process ended the wait for rank 1"),
     ],
 )
-def test_a_kernel_stops_waiting(victim, sent, cause):
+def test_a_kernel_stops_waiting_when_its_peer_dies_or_at_ctrl_c(victim, sent, cause):
     before = set(os.listdir("/dev/shm"))
     with launch.start(lose_a_peer_between_the_verbs, **multi_gpu.options(2, 1)) as job:
         job.wait_for_output(1, "the table of members on GPU 1 names a GPU that is not connected")

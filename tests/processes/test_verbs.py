@@ -210,7 +210,7 @@ def stamped_rounds():
     return early, launch.usage()
 
 
-def test_stamped_rounds_with_delays_keep_their_stamps_and_use_no_more():
+def test_stamped_rounds_with_delays_keep_their_stamps_and_leak_nothing():
     for early, late in launch.run(stamped_rounds, processes=3, timeout=240 + ROUNDS / 10):
         print(f"bytes and descriptors: {early} after {ROUNDS // 10} rounds, {late} after {ROUNDS}")
         assert late[0] - early[0] < 8 << 20

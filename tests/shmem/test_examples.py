@@ -41,19 +41,19 @@ def check(reports, n_pes):
     assert speeds.shape == (n_pes, n_pes) and speeds.any()
 
 
-def test_one_host():
+def test_the_examples_run_on_one_host_where_every_peer_is_mapped():
     for reports, mapped in launch.run(run_all, processes=3):
         check(reports, 3)
         assert mapped == [0, 1, 2]
 
 
-def test_two_hosts_of_two_ranks():
+def test_the_examples_run_on_two_hosts_where_only_a_hosts_own_peers_are_mapped():
     results = hosts.run(run_all, True)
     check(results[0][0], 4)
     assert [mapped for _, mapped in results] == [[0, 1], [0, 1], [2, 3], [2, 3]]
 
 
-def test_the_command_line():
+def test_an_example_starts_its_own_pes_from_the_command_line():
     command = [sys.executable, EXAMPLES / "ring.py", "--pes", "2"]
     output = subprocess.run(command, check=True, timeout=200, capture_output=True, text=True)
     assert output.stdout == "Each of 2 PEs received the number of the one before it.\n"

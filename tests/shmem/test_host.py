@@ -12,7 +12,7 @@ from support import pes
 
 
 @pytest.mark.parametrize("n_pes", [1, 3, 12])
-def test_a_ring_of_puts(n_pes):
+def test_each_pe_gets_its_neighbours_values_in_a_ring_of_puts(n_pes):
     def body(pe):
         assert (shmem.my_pe(), shmem.n_pes()) == (pe, n_pes)
         array = shmem.malloc((2, 3), np.int32)
@@ -132,7 +132,7 @@ def test_freed_blocks_are_reused_and_read_as_zeros():
     pes.run(body, 2, heap_size="1M")
 
 
-def test_offsets_past_32_bits():
+def test_an_offset_past_32_bits_is_not_cut_down():
     def body(pe):
         array, far = shmem.malloc(5 << 30), (1 << 32) + 3
         shmem.barrier_all(shmem.put(array, [pe + 1], 1 - pe, offset=far))

@@ -277,7 +277,7 @@ def test_the_error_of_a_program_that_nobody_waits_for_is_logged(caplog):
     assert "shmem.put: rank 0: there is no PE 7 among 1" in caplog.text
 
 
-def test_a_jax_that_has_renamed_its_hoisting_pass_is_refused_and_not_obeyed(monkeypatch):
+def test_a_loop_is_refused_if_jax_has_renamed_the_pass_that_would_hoist_its_calls(monkeypatch):
     def body(_):
         counter = shmem.malloc(1, np.int64)
 

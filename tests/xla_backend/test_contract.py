@@ -7,7 +7,7 @@ from support import rerun
 BASICS = "plain or bad_id or (gradients_match and drops)"
 
 
-def test_the_dense_path_in_two_processes():
+def test_the_contract_holds_on_the_dense_path_in_two_processes():
     rerun.contract("-k", f"{BASICS} or fp8", quick=True, backend="xla", processes=2, devices=1)
 
 
@@ -22,5 +22,5 @@ def test_the_dense_path_in_two_processes():
         ),
     ],
 )
-def test_the_ragged_path(tests):
+def test_the_contract_holds_on_the_ragged_path(tests):
     rerun.contract("-p", "xla_backend.stand_in", "-k", tests, quick=True, backend="xla")

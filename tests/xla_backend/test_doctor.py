@@ -20,7 +20,7 @@ def test_the_doctor_names_the_flag_that_newer_jax_needs(monkeypatch, version, va
     assert flag in advice
 
 
-def test_the_doctor_runs_a_layer_on_it(monkeypatch):
+def test_the_doctor_runs_a_layer_on_the_xla_back_end(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:2])
     facts = dict(doctor.section())
     assert "dense" in facts["exchange"]

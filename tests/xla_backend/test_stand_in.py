@@ -34,7 +34,7 @@ EXAMPLE = {
 }
 
 
-def test_the_documented_example():
+def test_the_documented_example_gives_the_documented_result():
     assert exchange(2)(*EXAMPLE.values()).tolist() == [[1, 3, 0, 0], [2, 2, 4, 0]]
 
 
