@@ -1,4 +1,4 @@
-"""Bad placements, priorities and routings when the program runs, raised or flagged."""
+"""Placements, priorities and routings that turn out to be bad only when the program runs."""
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ def operands(num_groups=1, num_ranks=None):
 
 
 def spoilt(operand, at, value, **sizes):
+    """Good operands, but for one change to the ids (0), the tables (1) or the priorities (2)."""
     arrays = operands(**sizes)
     arrays[operand][at] = value
     return arrays
@@ -30,6 +31,7 @@ def count_rows(ids, table, priority, **options):
 
 
 def mistakes():
+    """Bad operands, each under the pattern of the error that it must cause."""
     num_ranks = harness.num_ranks()
     unplaced, everywhere = 2 * num_ranks, (slice(1, None, num_ranks), 0)
     return {

@@ -14,8 +14,12 @@ NUM_DRAWS = 25 if harness.IS_FIRST_RUN else 4
 
 
 def case(name, tokens, top_k, experts, *, quick=False, ranks=None, **options):
-    """`experts` is a count for each rank, or for all if there are `ranks`. `groups` asks for a
-    random placement of that width, and `ranked` for random priorities of that dtype."""
+    """One case for the test of the plan.
+
+    `experts` is the number on each rank, or the total if `ranks` is given. The options go to
+    `route`, except for two: `groups` asks for a random placement with that many groups a rank, and
+    `ranked` asks for random priorities of that dtype.
+    """
     marks = [pytest.mark.quick] * quick + ([pytest.mark.devices(ranks)] if ranks else [])
     return pytest.param((tokens, top_k), experts, ranks, options, id=name, marks=marks)
 

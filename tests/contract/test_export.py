@@ -3,7 +3,8 @@
 The fixtures are never regenerated: users' saved programs cannot be either. Each holds `everything`
 for two ranks, as release 0.1.0 exported it from one process, from two, with `backend="xla"`, for
 ROCm, and on the emulator. `python -m contract.test_export FILE`, run in tests/, writes another.
-`takes_routing` is `moeway.dispatch` alone, for the same routing.
+The fixture `takes_routing` differs: it holds only `moeway.dispatch`, and takes the routing that the
+others return.
 """
 
 import sys
@@ -37,6 +38,7 @@ def export(num_ranks):
 
 
 def check(serialized, num_ranks, edit=lambda exported: exported):
+    """Runs an exported `everything`, after `edit` has changed it, against the reference."""
     x, ids, weights, _ = model.operands(1, num_ranks)
     operands = harness.put((x, ids, weights), harness.mesh(ep=num_ranks))
     got = edit(jax.export.deserialize(bytearray(serialized))).call(*operands)

@@ -11,8 +11,11 @@ from support import harness, reference
 
 @pytest.fixture(scope="module")
 def identity_layer():
-    """Runs two tokens a rank through identity experts, two on each rank, where the tokens of
-    rank 0 have the given ids and weights, and those of the others `rest`."""
+    """Runs a layer in which each rank has two tokens, and two experts that change nothing.
+
+    The tokens of rank 0 choose `ids`, and all others choose the expert `rest`. A call returns the
+    tokens, the routing, the output and the gradient of the weights.
+    """
     num_ranks = harness.num_ranks()
     x = np.arange(1, 1 + num_ranks * 6, dtype=np.float32).reshape(-1, 3)
 

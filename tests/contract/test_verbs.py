@@ -94,7 +94,7 @@ def test_the_verbs_match_the_reference(case):
         x = inputs.normal(rng, (len(ids), *case.row), case.dtype)
         rows = inputs.normal(rng, (len(plan.source), *case.row), case.dtype)
         weights = inputs.normal(rng, ids.shape)
-        # What the contract says is never read.
+        # The contract says that these values are never read, so a NaN there must not spread.
         rows[plan.source < 0], weights[~plan.kept], x[~plan.kept.any(axis=1)] = [np.nan] * 3
 
         with jax.enable_x64(case.dtype == jnp.float64):

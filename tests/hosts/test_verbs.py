@@ -17,8 +17,8 @@ def test_the_contract_holds_on_two_hosts():
 
 
 def combine_by_host(rows, plan, weights, host_of_rank, wire, rounding):
-    """Combine in the documented order: each other host's sum is rounded, and then stands in for
-    the first of its slots."""
+    """What combine gives across hosts, in the documented order. Each other host sums and rounds its
+    own rows of a token, and that sum takes the place of the first slot that the host serves."""
     capacity, num_tokens = len(rows) // len(host_of_rank), len(plan.rows) // len(host_of_rank)
     host_of_slot = np.where(plan.rows >= 0, host_of_rank[plan.rows // capacity], -1)
     own_host = np.repeat(host_of_rank, num_tokens)[:, None]

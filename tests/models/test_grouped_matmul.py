@@ -205,8 +205,8 @@ def test_empty_operands_give_zeros():
 
 @needs_kernels
 def test_the_kernels_do_little_more_than_the_useful_work(monkeypatch):
-    """The groups are the reference job's on 8 ranks, in the default capacity. Blocks divide its
-    widths, so narrow matrices waste the same share."""
+    """A rank has 32 experts, as in a model of 256 on 8 ranks. The kernels' blocks divide the widths
+    of such a model, so only rows are wasted, and narrow matrices waste the same share."""
 
     def counted(left, right, *options, dot=kernels._dot):
         jax.debug.callback(lambda: work.append(left.size * right.shape[1]))
@@ -219,7 +219,7 @@ def test_the_kernels_do_little_more_than_the_useful_work(monkeypatch):
         jax.jit(functools.partial(ways.by_kernels, gives=gives, dtype=rows.dtype, interpret=True))
         for gives in ("out", "weights")
     ]
-    # Training has groups of 1,024 rows, of which six stand for all. Decoding has groups of 32.
+    # Groups have about 1,024 rows in training, where six are enough to test, and 32 in decoding.
     for sizes in np.pad(rng.poisson(1024, 6), (0, 26)), rng.poisson(32, 32):
         for program, other in zip(programs, (weights, rows), strict=True):
             work.clear()

@@ -152,7 +152,7 @@ def narrow_product(rows, weights):
 
 
 def dense_product(rows, weights):
-    """The same from JAX's own operations."""
+    """What `narrow_product` computes, written with JAX's own operations."""
     pairs = zip((rows, weights), quantised(*jax.lax.stop_gradient((rows, weights))), strict=True)
     r, w = (x + jax.lax.stop_gradient(narrow.dequantize() - x) for x, narrow in pairs)
     return jnp.einsum("rg,ri,gio->ro", groups(SIZES, 6).astype(r.dtype), r, w)

@@ -17,7 +17,8 @@ from support import harness, model
 
 @pytest.fixture
 def two_phases(monkeypatch):
-    """A back end whose calls do all their work as they begin. `reverse` twice is their finish."""
+    """Gives dispatch and combine two phases, as a GPU's have. The first does all the work, and the
+    second only flips the results twice, which changes nothing."""
 
     def in_two_phases(platform, primitive, config, module):
         def begin(operands, result_types):
@@ -31,7 +32,8 @@ def two_phases(monkeypatch):
 
 
 def steps(lowered):
-    """The verbs that move rows, the barriers and the work (a sine, or its derivative) in order."""
+    """A program's steps in order: each verb that moves rows by its name, each barrier as "|", and
+    a sine or its derivative as the word "work"."""
     names = r"@moeway_(dispatch|combine)\(|stablehlo\.(optimization_barrier|sine|multiply) .*f32>"
     short = {"optimization_barrier": "|", "sine": "work", "multiply": "work"}
     found = [verb or short[other] for verb, other in re.findall(names, lowered.as_text())]

@@ -29,8 +29,15 @@ SPECS = {
     "reduced-x": (P("ep", reduced={"dp"}), P("ep", reduced={"dp"})),
     "unreduced-x": (P("ep"), P("ep", unreduced={"dp"})),
 }
-#: "stages" is a vmap whose batch "stage" splits, and in "shared" only `x` has that batch. "spmd"
-#: names that axis to vmap. "nested" is a shard_map over it, and in "partial" only "ep" is manual.
+#: What surrounds the layer, besides a jit:
+#:
+#: - "vmap" is a vmap over all operands, whose batch is not split.
+#: - "stages" is the same with the batch split over "stage".
+#: - "shared" is like "stages", but only `x` has a batch.
+#: - "spmd" is like "stages", and names that axis as the vmap's `spmd_axis_name`.
+#: - "nested" is another shard_map, over "stage".
+#: - "partial" is nothing, but the layer's shard_map makes only "ep" manual.
+#: - "unchecked", alone or as a suffix, passes `check_vma=False`.
 AROUNDS = ["jit", "unchecked", "vmap", "stages", "shared", "spmd", "nested", "partial"]
 AROUNDS += ["nested-unchecked", "spmd-unchecked"]
 EVERYTHING = {"chunks": 2, "spares": 1, "on_overflow": "repeat", "capacity": 3}
@@ -56,6 +63,7 @@ LONG = [
 
 
 def untagged(spec):
+    """The spec without its tags, which are its reduced and its unreduced axes."""
     return P(*getattr(spec, "partitions", spec))
 
 
@@ -101,9 +109,11 @@ def is_close(program, arguments, want):
 
 
 def assert_like_control(fn, control, arguments, gradients, out):
-    """`fn` has the types of `control`, and these gradients and this result. Where JAX cannot
-    differentiate the control, or does it wrongly, only the result counts. It says whether the
-    gradients did."""
+    """Asserts that `fn` has the types of `control`, these `gradients` and the result `out`.
+
+    Where JAX cannot differentiate the control, or does it wrongly, only the result is checked. The
+    return value says whether the gradients were checked too.
+    """
     for transform, want in (with_gradients, (gradients, out)), (lambda fn: fn, out):
         try:
             by_jax, wanted_types = lowered(transform(control), arguments)
@@ -374,10 +384,8 @@ def test_an_explicit_axis_that_is_not_manual_splits_the_result_as_it_split_the_t
     with tensor_mesh():
         mesh, (_, x, ids, _) = jax.sharding.get_mesh(), operands(8, hidden=8)
         mapped = jax.shard_map(round_trip, in_specs=P("ep"), out_specs=P("ep"), axis_names={"ep"})
-        assert jax.eval_shape(mapped, put(x, mesh, spec), put(ids, mesh, P(spec[0]))).shape == (
-            8,
-            8,
-        )
+        out = jax.eval_shape(mapped, put(x, mesh, spec), put(ids, mesh, P(spec[0])))
+        assert out.shape == (8, 8)
 
 
 @pytest.mark.parametrize(

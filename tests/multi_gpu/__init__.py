@@ -89,7 +89,7 @@ def options(processes=1, devices=4, at_least=2, **env):
 
 
 def two_hosts(devices=2, **env):
-    """The same for two processes that take each other for hosts, by their process namespaces."""
+    """The options for two processes that count as two hosts, since their PID namespaces differ."""
     as_root = ["--map-root-user"] * bool(os.getuid())
     apart = ["unshare", *as_root, "--pid", "--kill-child", "--mount-proc"]
     if subprocess.run([*apart, "true"], capture_output=True).returncode:

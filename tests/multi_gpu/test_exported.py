@@ -14,8 +14,8 @@ from support import launch
 
 
 def for_the_emulator(exported):
-    """The same custom calls under the emulator's names. Its handlers wrap those of the ROCm
-    platform, and need only one more operand, which tells them in which order to run."""
+    """Renames a ROCm program's custom calls to the emulator's. Its handlers wrap those of ROCm,
+    and need only one more operand, a ticket, which tells them in which order to run."""
     numbers, lines = itertools.count(), []
     for line in exported.mlir_module().replace("moeway_rocm_", "moeway_emulated_").splitlines():
         if re.search(r"@moeway_emulated_(route|dispatch|combine|dot)\(", line):

@@ -70,6 +70,7 @@ def python_imports(_, source):
 
 
 def rank_of(path, layers):
+    """The position of a module's layer, or None if it is in none."""
     entries = [
         (len(entry), idx)
         for idx, layer in enumerate(layers)
@@ -80,7 +81,8 @@ def rank_of(path, layers):
 
 
 def wrong_way(sources, imports, layers):
-    """Each file with what it takes from a later layer. Names at the crate's root are the core's."""
+    """Yields each file with what it takes from a later layer. An import that is in no layer, such
+    as a name at the crate's root, counts as part of the first."""
     for path, source in sources.items():
         own = rank_of(path, layers)
         assert own is not None, f"{path} is in no layer"

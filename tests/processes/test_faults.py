@@ -23,7 +23,7 @@ def dispatched():
 
     program = harness.Program(send)
     state = jax.block_until_ready(program.jitted(*program.put(np.ones((len(ids), 1024)), ids)))
-    # With some arithmetic, since XLA runs a program that has none before its launch returns.
+    # The product lets the launch return at once. Without arithmetic, XLA would finish it first.
     program = harness.Program(lambda rows, routing: moeway.combine(rows * 2, routing))
     combine = program.jitted.lower(*state).compile()
     harness.all_gather(None)

@@ -98,7 +98,7 @@ def test_copies_of_a_call_meet_their_own_peers_however_they_were_compiled(tmp_pa
 
 
 def overlapping_rounds():
-    """The mesh of devices 0 and 2 and that of all four, at random, with two launches in flight."""
+    """Keeps two launches in flight, each at random on devices 0 and 2 or on all four."""
     meshes = jax.sharding.Mesh(jax.devices()[::2], "ep"), harness.mesh()
     together, alone = random.Random(0), random.Random(1 + jax.process_index())
 

@@ -186,7 +186,8 @@ def test_rows_that_outgrow_the_cache_arrive_whole():
 
 
 def stamped_rounds():
-    """Each process in turn is late to each phase. Returns its usage at a tenth, and at the end."""
+    """Runs rounds whose data says which round it is from. Each process in turn is late to each
+    verb. Returns the process's usage after a tenth of the rounds, and after all of them."""
     num_ranks, rng = jax.device_count(), random.Random(jax.process_index())
     ids = np.random.default_rng(0).integers(0, 6, (num_ranks * 8, 1)).astype(np.int32)
     route = harness.Program(lambda ids: harness.route(ids, num_experts=6))

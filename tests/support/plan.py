@@ -6,7 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 
-#: The public arrays of a `Routing`. 0.1.0 had the first six.
+#: The public arrays of a `Routing`. One that release 0.1.0 made has only the first six.
 FIELDS = (
     *("group_sizes", "num_rows", "demand", "kept", "source", "expert"),
     *("group_experts", "expert_demand", "ok"),
@@ -142,7 +142,8 @@ def _placed(queues, table):
 
 
 def _lend(ranks, spares, limit, alignment, blocks):
-    """The rank with most room takes from the fullest groups of the one that is furthest over."""
+    """Fills the spare groups. Again and again, the rank with the most room takes rows from the
+    fullest groups of the rank that is furthest over the `limit`, which counts aligned blocks."""
     excess = [sum(map(blocks, groups)) - limit for groups in ranks]
     while max(excess) > 0 > min(excess):
         lender, borrower = excess.index(max(excess)), excess.index(min(excess))
@@ -159,12 +160,13 @@ def _lend(ranks, spares, limit, alignment, blocks):
 
 
 def _in_order(sizes, budget):
+    """Cuts `sizes` down to the budget, by keeping the first ones whole."""
     ends = np.minimum(np.cumsum(sizes), budget)
     return np.diff(ends, prepend=0).tolist()
 
 
 def _evenly(sizes, budget):
-    """Takes one at a time from the last of the largest."""
+    """Cuts `sizes` down to the budget, by taking one at a time from the last of the largest."""
     for _ in range(sum(sizes) - budget):
         sizes[len(sizes) - 1 - sizes[::-1].index(max(sizes))] -= 1
     return sizes
