@@ -61,10 +61,11 @@ def a_gpus_heap_aligns_its_arrays_and_zeroes_those_that_it_reuses():
         address = shmem.ptr(array)
         assert address % (1 << 21) == 0 and shmem.ptr(array, 1 - pe) not in (0, address)
 
+        @jax.jit
+        def send(array, row):
+            return shmem.barrier_all(shmem.put(array, row, 1 - pe, offset=3))
+
         message = np.random.default_rng(0).integers(0, 256, (2, array.size - 3), np.uint8)
-        send = jax.jit(
-            lambda array, row: shmem.barrier_all(shmem.put(array, row, 1 - pe, offset=3))
-        )
         array = send(array, message[pe])
         np.testing.assert_array_equal(shmem.get(array, pe)[1], [0, 0, 0, *message[1 - pe]])
         shmem.free(array)
@@ -113,9 +114,8 @@ def a_bad_request_gives_nan_and_the_next_call_raises():
             return shmem.get(shmem.put(array, jnp.full(1, 7.0), pe, offset=3), pe)[1]
 
         assert np.isnan(program(array, 3)).all()
-        assert f"shmem.put: rank {pe}: 2 elements at offset 3" in error_of(
-            lambda: program(array, 0)
-        )
+        error = error_of(lambda: program(array, 0))
+        assert f"shmem.put: rank {pe}: 2 elements at offset 3" in error
         assert not shmem.get(array, pe)[1].any(), "nothing is written after the request that failed"
         assert program(array, 0).tolist() == [1, 1, 0, 7]
 
