@@ -1,16 +1,20 @@
 //! The grouped product: the same bits from every instruction set, and errors for calls that misfit.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use half::f16;
 use moeway::Result;
+use moeway::core::codec::E4M3;
 use moeway::core::tensor::{DType, Float, Shape, Tensor, TensorMut};
 use moeway::cpu::kernels::element::Isa;
 use moeway::cpu::kernels::grouped::{Form, Gives, grouped_matmul};
 
 const F32: DType = DType::Float(Float::F32);
-const SIZES: [i32; 4] = [1, 0, 4, 31];
-const ROWS: usize = 37;
-const INPUTS: usize = 41;
-const OUTPUTS: usize = 75;
+/// Every height of a tile, the most rows that are streamed, and more.
+const SIZES: [i32; 10] = [1, 0, 2, 3, 4, 5, 6, 7, 24, 31];
+const ROWS: usize = 85;
+/// Neither is a whole number of bands, tiles or runs.
+const INPUTS: usize = 73;
+const OUTPUTS: usize = 171;
 
 /// Calls the product on operands of random bytes that are finite in every type.
 fn multiply(isa: Isa, form: &Form, shapes: &[Shape], result: &Shape) -> Result<Vec<u32>> {
@@ -20,12 +24,23 @@ fn multiply(isa: Isa, form: &Form, shapes: &[Shape], result: &Shape) -> Result<V
         words.map(|word| word & 0x8787_8787 | 0x3838_3838).collect()
     };
     let contents: Vec<Vec<u32>> = shapes.iter().map(&mut draw).collect();
-    let sizes = Shape::new(DType::I32, &[SIZES.len()]);
+    call(isa, form, &SIZES, shapes, &contents, result)
+}
+
+fn call(
+    isa: Isa,
+    form: &Form,
+    sizes: &[i32],
+    shapes: &[Shape],
+    contents: &[Vec<u32>],
+    result: &Shape,
+) -> Result<Vec<u32>> {
+    let shape = Shape::new(DType::I32, &[sizes.len()]);
     let mut operands = vec![Tensor {
-        shape: &sizes,
-        bytes: cast_slice(&SIZES),
+        shape: &shape,
+        bytes: cast_slice(sizes),
     }];
-    operands.extend(shapes.iter().zip(&contents).map(|(shape, words)| Tensor {
+    operands.extend(shapes.iter().zip(contents).map(|(shape, words)| Tensor {
         shape,
         bytes: &cast_slice(words)[..shape.num_bytes().unwrap()],
     }));
@@ -55,24 +70,30 @@ fn every_instruction_set_gives_the_same_bits() {
     let [rows, out] = [INPUTS, OUTPUTS].map(|len| Shape::new(F32, &[ROWS, len]));
     for dtype in names.into_iter().chain(dtypes) {
         let weights = Shape::new(dtype, &[SIZES.len(), INPUTS, OUTPUTS]);
-        let scales = |dims: [usize; 2]| Shape::new(F32, &[SIZES.len(), dims[0], dims[1]]);
-        let (down, along) = (scales([2, OUTPUTS]), scales([INPUTS, 3]));
         let whole = Shape::new(F32, &weights.dims);
-        for (form, shapes, result) in [
+        let blocks = [[16, 1], [32, 1], [48, 1], [1, 32], [1, 128]];
+        let scales = blocks.map(|[height, width]| {
+            Shape::new(
+                F32,
+                &[
+                    SIZES.len(),
+                    INPUTS.div_ceil(height),
+                    OUTPUTS.div_ceil(width),
+                ],
+            )
+        });
+        let with_scales = blocks
+            .iter()
+            .zip(&scales)
+            .map(|(&[height, width], scales)| {
+                let form = scaled(Gives::Out, &[1, height as i32, width as i32]);
+                (form, vec![&rows, &weights, scales], &out)
+            });
+        for (form, shapes, result) in with_scales.chain([
             (Form::default(), vec![&rows, &weights], &out),
-            (
-                scaled(Gives::Out, &[1, 32, 1]),
-                vec![&rows, &weights, &down],
-                &out,
-            ),
-            (
-                scaled(Gives::Out, &[1, 1, 32]),
-                vec![&rows, &weights, &along],
-                &out,
-            ),
             (scaled(Gives::Rows, &[]), vec![&out, &weights], &rows),
             (scaled(Gives::Weights, &[]), vec![&rows, &out], &whole),
-        ] {
+        ]) {
             let shapes: Vec<_> = shapes.into_iter().cloned().collect();
             let portable = multiply(Isa::PORTABLE, &form, &shapes, result).unwrap();
             assert!(portable[0] != 0 && portable.iter().all(|&it| f32::from_bits(it).is_finite()));
@@ -80,6 +101,37 @@ fn every_instruction_set_gives_the_same_bits() {
                 let got = multiply(isa, &form, &shapes, result).unwrap();
                 assert!(got == portable, "{dtype:?}, {form:?}, {isa:?}");
             }
+        }
+    }
+}
+
+#[test]
+fn every_weight_of_8_bits_has_its_value_in_every_instruction_set() {
+    let values: [(_, fn(u8) -> f32); 3] = [
+        ("int8", |code| f32::from(code as i8)),
+        ("float8_e4m3fn", |code| E4M3.decode(code)),
+        ("float8_e5m2", |code| {
+            f16::from_bits(u16::from(code) << 8).to_f32()
+        }),
+    ];
+    let codes = Vec::from_iter(0..=u8::MAX);
+    let contents = [
+        vec![1_f32.to_bits()],
+        codes.chunks(4).map(bytemuck::pod_read_unaligned).collect(),
+    ];
+    for ((name, value), isa) in values
+        .into_iter()
+        .flat_map(|it| Isa::all().map(move |isa| (it, isa)))
+    {
+        let shapes = [
+            Shape::new(F32, &[1, 1]),
+            Shape::new(DType::Opaque(name, 8), &[1, 1, 256]),
+        ];
+        let out = Shape::new(F32, &[1, 256]);
+        let found = call(isa, &Form::default(), &[1], &shapes, &contents, &out).unwrap();
+        for (&code, found) in codes.iter().zip(found.into_iter().map(f32::from_bits)) {
+            let is_right = found == value(code) || found.is_nan() && value(code).is_nan();
+            assert!(is_right, "{name} {code:#x} is {found} in {isa:?}");
         }
     }
 }

@@ -20,11 +20,19 @@ fn the_codes_have_their_published_values() {
 }
 
 #[test]
-fn every_code_survives_a_round_trip_and_ties_go_to_the_even_one() {
+fn every_code_survives_a_round_trip() {
+    for format in [E4M3, E2M1] {
+        for code in finite_codes(format) {
+            assert_eq!(format.encode(format.decode(code)), code);
+        }
+    }
+}
+
+#[test]
+fn a_tie_goes_to_the_even_code() {
     for format in [E4M3, E2M1] {
         for code in finite_codes(format) {
             let value = format.decode(code);
-            assert_eq!(format.encode(value), code);
             if value.abs() < format.max {
                 let tie = value.midpoint(format.decode(code + 1));
                 assert_eq!(format.encode(tie), code + code % 2, "{tie}");

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 /// The bytes of a cache line.
-const LINE: usize = 64;
+pub const LINE: usize = 64;
 /// How far ahead of its reader a row is fetched. The hardware stops at the end of each page.
 const PREFETCH_BYTES: usize = 512;
 /// The same for a reader that scans a stretch of a row before it works on it.

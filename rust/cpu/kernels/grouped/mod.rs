@@ -3,6 +3,8 @@
 //! Every sum runs over its terms in order, with one rounding for each. So the bits depend neither
 //! on the instruction set nor on the threads, and without scales not on a group's size either.
 
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod band;
 mod matrix;
 mod numbers;
@@ -182,10 +184,13 @@ impl<'a> Plan<'a> {
             // Whole rows are read fastest, so they are cut only to give every thread some work.
             let share = width.div_ceil((2 * workers::num_threads()).div_ceil(self.num_busy));
             (kernel, share.clamp(packed::WIDTH, streamed::AREA / height))
+        } else if isa.is_avx512() {
+            (packed::multiply::<f32, 64>, packed::WIDTH)
         } else {
             (packed::multiply::<f32, 16>, packed::WIDTH)
         };
-        let piece_width = even_share(width, most_columns).next_multiple_of(numbers::RUN);
+        // The widest tiles take two runs.
+        let piece_width = even_share(width, most_columns).next_multiple_of(2 * numbers::RUN);
         let piece_height = even_share(height, packed::HEIGHT);
 
         for (idx, band) in result.chunks_mut(piece_height * row_bytes).enumerate() {

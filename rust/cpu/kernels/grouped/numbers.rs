@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
 
-use crate::core::codec::e8m0;
+use crate::core::codec::{E2M1, e8m0};
 use crate::core::tensor::{DType, Float, Tensor, cast};
 use crate::cpu::kernels::element::{Element, Isa, Sum};
 use crate::{Error, Result};
@@ -159,9 +159,7 @@ static TABLES: LazyLock<[Table; RARE.len()]> = LazyLock::new(|| {
 });
 
 /// The value of each float4_e2m1fn.
-const E2M1: [f32; 16] = [
-    0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0,
-];
+static FP4: LazyLock<[f32; 16]> = LazyLock::new(|| array::from_fn(|code| E2M1.decode(code as u8)));
 
 /// The elements of an array.
 #[derive(Clone, Copy)]
@@ -217,8 +215,9 @@ impl<'a> Numbers<'a> {
                 // An operand of float64 makes the sums float64.
                 Self::F64(all) => to.copy_from_slice(bytemuck::cast_slice(&all[range])),
                 Self::E2m1(pairs) => {
+                    let table = *FP4;
                     for (to, idx) in to.iter_mut().zip(range) {
-                        *to = S::from_f32(E2M1[usize::from(pairs[idx / 2] >> (idx % 2 * 4) & 15)]);
+                        *to = S::from_f32(table[usize::from(pairs[idx / 2] >> (idx % 2 * 4) & 15)]);
                     }
                 }
                 Self::Rare(all, table) => {

@@ -15,14 +15,14 @@ pub const HEIGHT: usize = 528;
 pub const WIDTH: usize = 256;
 /// The terms of each sum that a block holds. A block of the right operand fits in the L2 cache.
 const DEPTH: usize = 352;
-/// The rows of a tile. Twelve of AVX2's 16 registers hold its sums.
+/// The rows of a tile. Its sums take 12 of AVX2's 16 registers, or 24 of AVX-512's 32.
 const TILE_ROWS: usize = 6;
 /// The rows of a block of a transposed left operand.
 const BLOCK_ROWS: usize = 16 * TILE_ROWS;
 /// How many rows ahead of their reader an operand's rows are fetched.
 const AHEAD: usize = 6;
 
-/// Computes a piece in tiles of `COLUMNS` columns, which should be two vectors.
+/// Computes a piece in tiles of `COLUMNS` columns, which should be two vectors, or four of AVX-512.
 pub fn multiply<S: Sum, const COLUMNS: usize>(
     isa: Isa,
     product: &Product<'_>,

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 
 use super::matrix::Matrix;
 use crate::core::tensor::{Float, cast_mut};
+use crate::cpu::kernels::cache::{LINE, Room};
 use crate::cpu::kernels::element::{Element, Isa, Sum};
 use crate::{Result, with_element};
 
@@ -60,19 +61,14 @@ pub fn with_scratch<S: Sum, T, const N: usize>(
     lens: [usize; N],
     work: impl FnOnce([&mut [S]; N]) -> T,
 ) -> T {
-    #[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
-    #[repr(C, align(64))]
-    struct Line([u8; 64]);
-    thread_local!(static SCRATCH: RefCell<Vec<Line>> = const { RefCell::new(Vec::new()) });
+    thread_local!(static SCRATCH: RefCell<Room> = RefCell::default());
 
-    let num_lines = |len: usize| (len * size_of::<S>()).div_ceil(size_of::<Line>());
-    SCRATCH.with_borrow_mut(|lines| {
-        let needed = lens.into_iter().map(num_lines).sum::<usize>();
-        lines.resize(needed.max(lines.len()), Line([0; 64]));
-        let mut rest = &mut lines[..];
+    let num_bytes = |len: usize| (len * size_of::<S>()).next_multiple_of(LINE);
+    SCRATCH.with_borrow_mut(|room| {
+        let mut rest = room.take(lens.into_iter().map(num_bytes).sum());
         work(lens.map(|len| {
             let array;
-            (array, rest) = std::mem::take(&mut rest).split_at_mut(num_lines(len));
+            (array, rest) = std::mem::take(&mut rest).split_at_mut(num_bytes(len));
             &mut bytemuck::cast_slice_mut(array)[..len]
         }))
     })

@@ -7,7 +7,7 @@
 use bytemuck::Pod;
 use half::{bf16, f16};
 
-use super::band::{Band, DEPTH, Sums, whole_depth};
+use super::band::{Band, DEPTH, SET, Strided, Sums, whole_depth};
 use super::numbers::{E4m3, E5m2, Fp8, Numbers, RUN};
 use super::piece::{Kernel, Piece, Product, with_scratch};
 use crate::Result;
@@ -17,13 +17,15 @@ use crate::cpu::kernels::element::Isa;
 /// The most rows of a piece, and the most sums, which should stay in cache.
 pub const HEIGHT: usize = 24;
 pub const AREA: usize = 16 << 10;
+/// With fewer terms to a scale, scaling their sums would take as long as making them.
+const MIN_BLOCK_HEIGHT: usize = 16;
 
 /// The kernel for a product in float32, if there is one. Each piece must start at a multiple of
 /// [`RUN`] columns.
 pub fn kernel(product: &Product<'_>) -> Option<Kernel> {
     let (numbers, _, row_len) = product.right.stored();
     let fits = |[height, width]: [usize; 2]| match width {
-        1 => height >= DEPTH,
+        1 => height >= MIN_BLOCK_HEIGHT,
         _ => height == 1 && (width % RUN == 0 || width >= row_len),
     };
     let is_transposed = product.is_left_transposed || product.is_right_transposed;
@@ -33,7 +35,12 @@ pub fn kernel(product: &Product<'_>) -> Option<Kernel> {
     macro_rules! with {
         ($type:ty, $add:ident, $unit:expr) => {
             Some(|isa, product, piece| {
-                multiply::<$type>(isa, product, piece, $unit, |band, sums| {
+                multiply::<$type>(isa, product, piece, $unit, |band, _scales, sums| {
+                    #[cfg(target_arch = "x86_64")]
+                    if isa.is_avx512() {
+                        // SAFETY: that instruction set is only made for a processor with these features.
+                        return unsafe { super::avx512::add(band, _scales, sums) };
+                    }
                     band.$add(isa, sums)
                 })
             })
@@ -51,12 +58,14 @@ pub fn kernel(product: &Product<'_>) -> Option<Kernel> {
 }
 
 /// Computes a piece with `add`, whose terms lack a factor of `unit`.
+///
+/// In AVX-512 alone, `add` may be given the scales of the columns, if its band is a whole block.
 fn multiply<T: Pod>(
     isa: Isa,
     product: &Product<'_>,
     piece: &mut Piece<'_>,
     unit: f32,
-    add: impl Fn(Band<'_, T>, &mut Sums),
+    add: impl Fn(Band<'_, T>, Option<&[f32]>, &mut Sums),
 ) -> Result<()> {
     let (matrix, depth) = (product.right, product.depth);
     let (_, bytes, row_len) = matrix.stored();
@@ -70,15 +79,22 @@ fn multiply<T: Pod>(
         block_height.unwrap_or(depth),
         block_width.unwrap_or(row_len),
     );
-    let starts = (column..column + width).step_by(RUN);
-    let blocks: Vec<_> = starts.map(|start| start / block_len).collect();
-    let (num_blocks, stride) = (row_len.div_ceil(block_len), blocks.len() * RUN);
+    // AVX-512 works on two runs at once, so a last one may be padding.
+    let stride = width.next_multiple_of(if isa.is_avx512() { 2 * RUN } else { RUN });
+    let starts = (0..stride)
+        .step_by(RUN)
+        .map(|start| column + start.min(width - 1));
+    let own_blocks = column / block_len..(column + width).div_ceil(block_len);
+    let blocks = starts.map(|start| start / block_len - own_blocks.start);
+    let factor_offsets = Vec::from_iter(blocks.map(|idx| idx / SET * height * SET + idx % SET));
+    let num_blocks = row_len.div_ceil(block_len);
+    let is_band_a_block = isa.is_avx512() && block_height.is_some_and(|height| height <= DEPTH);
 
     let (num_scales, num_sums) = (DEPTH * num_blocks, height * stride);
     let lens = [
         height * depth,
-        height * num_scales,
-        num_scales,
+        DEPTH * height * own_blocks.len().next_multiple_of(SET),
+        num_scales + SET,
         stride,
         num_sums,
         num_sums,
@@ -95,18 +111,23 @@ fn multiply<T: Pod>(
         for first in (0..depth).step_by(span) {
             let end = depth.min(first + span);
             if block_height.is_some() {
-                matrix.prefetch_scales(first, column, width);
+                matrix.read_scales(isa, first, column, &mut line[..width]);
+                matrix.prefetch_scales(end, column, width);
             }
-            for start in (first..end).step_by(whole_depth::<T>()) {
-                let terms = start..end.min(start + whole_depth::<T>());
+            for start in (first..end).step_by(whole_depth::<T>(isa)) {
+                let terms = start..end.min(start + whole_depth::<T>(isa));
                 if block_width.is_some() {
                     matrix.prefetch_scales(start + 2 * DEPTH, 0, num_scales);
                     matrix.read_scales(isa, start, 0, &mut row_scales[..terms.len() * num_blocks]);
                 }
-                for row in 0..height {
-                    let to = &mut factors[row * num_scales..][..num_scales];
-                    scale_terms(isa, &rows[row * depth..][terms.clone()], row_scales, to);
-                }
+                let scales = &row_scales[own_blocks.start..];
+                make_factors(
+                    isa,
+                    (&rows[start..], depth),
+                    (scales, num_blocks),
+                    [terms.len(), height],
+                    factors,
+                );
                 let band = Band {
                     values: &values[start * row_len..],
                     row_len,
@@ -114,15 +135,16 @@ fn multiply<T: Pod>(
                     width,
                     height,
                     factors,
-                    num_blocks,
-                    blocks: &blocks,
+                    factor_offsets: &factor_offsets,
                 };
-                add(band, sums);
+                match is_band_a_block {
+                    true => add(band, Some(line), totals),
+                    false => add(band, None, sums),
+                }
             }
-            if block_height.is_some() {
-                matrix.read_scales(isa, first, column, &mut line[..width]);
+            if !is_band_a_block {
+                move_scaled(isa, sums, line.as_chunks().0, totals);
             }
-            move_scaled(isa, sums, line.as_chunks().0, totals);
         }
         (0..height).try_for_each(|row| {
             let runs = totals[row..].iter().step_by(height);
@@ -134,20 +156,31 @@ fn multiply<T: Pod>(
     })
 }
 
-/// Multiplies each term by its row of `scales`, which like `factors` is `[DEPTH, blocks]`.
-fn scale_terms(isa: Isa, terms: &[f32], scales: &[f32], factors: &mut [f32]) {
-    let num_blocks = scales.len() / DEPTH;
+/// Fills a band's `factors` with the first terms of each row, times their scales.
+///
+/// The rows, and the scales of the terms, each come with the distance from one to the next. A term's
+/// last set may take in scales that are not its own, but nobody reads those factors.
+fn make_factors(
+    isa: Isa,
+    (rows, row_len): (&[f32], usize),
+    (scales, num_blocks): (&[f32], usize),
+    [num_terms, height]: [usize; 2],
+    factors: &mut [f32],
+) {
+    let factors = factors.as_chunks_mut::<SET>().0;
+    let num_sets = factors.len() / (DEPTH * height);
     isa.run(
         #[inline(always)]
         |_| {
-            for (idx, term) in terms.iter().enumerate() {
-                let (runs, rest) = scales[idx * num_blocks..][..num_blocks].as_chunks::<8>();
-                let (to_runs, to_rest) = factors[idx * num_blocks..][..num_blocks].as_chunks_mut();
-                for (to, run) in to_runs.iter_mut().zip(runs) {
-                    *to = run.map(|scale| term * scale);
-                }
-                for (to, scale) in to_rest.iter_mut().zip(rest) {
-                    *to = term * scale;
+            for row in 0..height {
+                let values = &rows[row * row_len..][..num_terms];
+                for set_idx in 0..num_sets {
+                    let scales =
+                        Strided::<_, SET>::new(&scales[set_idx * SET..], num_blocks, num_terms);
+                    for (term, value) in values.iter().enumerate() {
+                        factors[(term * num_sets + set_idx) * height + row] =
+                            scales.get(term).map(|scale| value * scale);
+                    }
                 }
             }
         },
