@@ -1,5 +1,5 @@
 """Checks the spread model against a dense run on one device, with spares and a placement too, and
-measures what the wire formats fp8 and fp4 do to its logits."""
+measures what each wire format does to its logits."""
 
 import sys
 
@@ -49,7 +49,7 @@ def main() -> int:
     weights = checkpoint.weights(mesh)
     models = {
         wire: Model(config, weights, mesh, spread_experts(mesh, wire=wire, backend=args.backend))
-        for wire in (None, "fp8", "fp4")
+        for wire in (None, "fp8", "mxfp8", "fp4", "mxfp4")
     }
     answer = generate(f"moeway, on {args.ranks} ranks", models[None], prompt, args.max_tokens)
     tokens, answers = prompt + dense_answer, {None: answer}

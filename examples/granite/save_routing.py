@@ -18,9 +18,13 @@ def main() -> None:
         "--plot", type=Path, help="draw that layer's load, with spares, to this image"
     )
     args = parser.parse_args()
+    try:
+        text = args.text.read_text()
+    except (OSError, UnicodeError) as error:
+        parser.error(f"cannot read {args.text}: {error}")
     mesh, checkpoint = options.start(args.ranks), Checkpoint(args.model)
     config = checkpoint.config
-    tokens = checkpoint.tokenizer.encode(args.text.read_text()).ids[: args.tokens]
+    tokens = checkpoint.tokenizer.encode(text).ids[: args.tokens]
     if len(tokens) < args.tokens:
         parser.error(f"{args.text} has only {len(tokens)} tokens, not {args.tokens}")
     if args.tokens % args.ranks:

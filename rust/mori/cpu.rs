@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::history::{History, Position, REMEDY};
 use super::{COMBINE, Config, DISPATCH, Options, SOURCE};
 use crate::core::codec::Quant;
+use crate::core::error::catch_panic;
 use crate::core::plan::{NOWHERE, Slot};
 use crate::core::tensor::{DType, Tensor, TensorMut, cast, cast_mut};
 use crate::core::verb::route_result::{NUM_ROWS, SLOTS, SOURCE as SOURCE_TABLE};
@@ -108,9 +109,8 @@ impl Rank {
             return outcome.map_err(|error| self.pe.explain(name, error));
         }
         call.run_later(move |call| {
-            let outcome = call
-                .tensors()
-                .and_then(|buffers| self.serve(buffers, name, step));
+            // A panic must free the rank too, or the next call would be blamed for overlapping.
+            let outcome = catch_panic(|| self.serve(call.tensors()?, name, step));
             self.state.is_busy.store(false, SeqCst);
             outcome
         })

@@ -72,6 +72,8 @@ def test_zeros_keep_their_sign_and_an_infinity_or_a_nan_spoils_only_its_block(wi
         pytest.param("fp4", jnp.float32, (3, 23), marks=pytest.mark.quick),
         ("mxfp8", jnp.float64, (1,)),
         ("mxfp4", jnp.float16, (67,)),
+        # The CPU rounds a long row in strips, of at most 1,024 values.
+        ("mxfp4", jnp.bfloat16, (1100,)),
     ],
 )
 def test_quantised_verbs_match_the_reference_and_gradients_are_not_quantised(wire, dtype, row):

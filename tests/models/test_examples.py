@@ -92,9 +92,10 @@ def comparison(tiny, tmp_path_factory):
 
 def test_granite_matches_its_dense_form(comparison):
     output, _ = comparison
-    errors = {row[0]: float(row[1]) for row in re.findall(r"^(None|fp8|fp4) +(\S+)", output, re.M)}
+    errors = {row[0]: float(row[1]) for row in re.findall(r"^(None|\w*fp\d) +(\S+)", output, re.M)}
     assert re.search(r"^spares .*^placement .*^OK", output, re.M | re.S)
     assert 100 * errors["None"] < errors["fp8"] < errors["fp4"]
+    assert 100 * errors["None"] < errors["mxfp8"] < errors["mxfp4"]
 
 
 def test_granites_cache_changes_no_token(comparison):

@@ -1,6 +1,6 @@
 //! The grouped product: the same bits from every instruction set, and errors for calls that misfit.
 
-use bytemuck::{cast_slice, cast_slice_mut};
+use bytemuck::{Pod, cast_slice, cast_slice_mut, pod_read_unaligned};
 use half::f16;
 use moeway::Result;
 use moeway::core::codec::E4M3;
@@ -58,6 +58,15 @@ fn call(
     Ok(out)
 }
 
+/// The contents of a matrix, from the element at each row and column.
+fn words<T: Pod>(height: usize, width: usize, element: impl Fn(usize, usize) -> T) -> Vec<u32> {
+    let elements = Vec::from_iter((0..height * width).map(|idx| element(idx / width, idx % width)));
+    cast_slice(&elements)
+        .chunks(4)
+        .map(pod_read_unaligned)
+        .collect()
+}
+
 fn scaled(gives: Gives, block: &[i32]) -> Form {
     let blocks = [Vec::new(), block.to_vec()];
     Form { gives, blocks }
@@ -106,6 +115,44 @@ fn every_instruction_set_gives_the_same_bits() {
 }
 
 #[test]
+fn a_wide_matrix_that_is_cut_into_pieces_meets_the_scales_of_each_column() {
+    const WIDTH: usize = 1500;
+    // With 24 rows a piece has fewer than half of these columns, however many threads there are.
+    let (height, depth) = (24, 35);
+    let code = |term: usize, column: usize| ((term * 7 + column) % 11) as i8 - 5;
+    let scale = |term: usize, block: usize| (1 + (term + 3 * block) % 13) as f32;
+    let value = |row: usize, term: usize| ((row + term) % 5) as f32;
+    for block_len in [32, 96] {
+        let num_blocks = WIDTH.div_ceil(block_len);
+        let shapes = [
+            Shape::new(F32, &[height, depth]),
+            Shape::new(DType::Opaque("int8", 8), &[1, depth, WIDTH]),
+            Shape::new(F32, &[1, depth, num_blocks]),
+        ];
+        let contents = [
+            words(height, depth, value),
+            words(depth, WIDTH, code),
+            words(depth, num_blocks, scale),
+        ];
+        // These are small whole numbers, so every sum is exact.
+        let wanted = words(height, WIDTH, |row, column| {
+            let product = |term| {
+                value(row, term) * scale(term, column / block_len) * f32::from(code(term, column))
+            };
+            (0..depth).map(product).fold(0.0, |sum, it| sum + it)
+        });
+        let (form, out) = (
+            scaled(Gives::Out, &[1, 1, block_len as i32]),
+            Shape::new(F32, &[height, WIDTH]),
+        );
+        for isa in Isa::all() {
+            let found = call(isa, &form, &[height as i32], &shapes, &contents, &out).unwrap();
+            assert!(found == wanted, "blocks of {block_len}, {isa:?}");
+        }
+    }
+}
+
+#[test]
 fn every_weight_of_8_bits_has_its_value_in_every_instruction_set() {
     let values: [(_, fn(u8) -> f32); 3] = [
         ("int8", |code| f32::from(code as i8)),
@@ -114,10 +161,9 @@ fn every_weight_of_8_bits_has_its_value_in_every_instruction_set() {
             f16::from_bits(u16::from(code) << 8).to_f32()
         }),
     ];
-    let codes = Vec::from_iter(0..=u8::MAX);
     let contents = [
-        vec![1_f32.to_bits()],
-        codes.chunks(4).map(bytemuck::pod_read_unaligned).collect(),
+        words(1, 1, |_, _| 1_f32),
+        words(1, 256, |_, code| code as u8),
     ];
     for ((name, value), isa) in values
         .into_iter()
@@ -129,7 +175,7 @@ fn every_weight_of_8_bits_has_its_value_in_every_instruction_set() {
         ];
         let out = Shape::new(F32, &[1, 256]);
         let found = call(isa, &Form::default(), &[1], &shapes, &contents, &out).unwrap();
-        for (&code, found) in codes.iter().zip(found.into_iter().map(f32::from_bits)) {
+        for (code, found) in (0..=u8::MAX).zip(found.into_iter().map(f32::from_bits)) {
             let is_right = found == value(code) || found.is_nan() && value(code).is_nan();
             assert!(is_right, "{name} {code:#x} is {found} in {isa:?}");
         }

@@ -170,11 +170,13 @@ fn add_up<E: Element>(isa: Isa, terms: &[Term<'_, E>], room: &mut Room, out: &mu
         let terms = Vec::from_iter(terms.iter().map(|term| (term.weight, term.row)));
         return arithmetic::weighted_sum(isa, &terms, out);
     }
-    // Both are whole blocks of every format. Without AVX-512, a call of `round` costs more to start.
+    // A strip is whole blocks of every format. Without AVX-512, `round` costs more to start.
     let strip_len = if isa.is_avx512() { 256 } else { 1024 };
     let strips = bytemuck::cast_slice_mut(room.take(terms.len() * strip_len * size_of::<E>()));
+    // From there on, `round` fetches ahead by itself.
+    let head_len = strip_len.max(512).min(out.len());
     for term in terms {
-        cache::prefetch_from(&term.row[..strip_len.min(out.len())], 0);
+        cache::prefetch_from(&term.row[..head_len], 0);
     }
     for (idx, out) in out.chunks_mut(strip_len).enumerate() {
         let rounded = terms

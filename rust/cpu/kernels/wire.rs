@@ -85,7 +85,7 @@ pub fn round<E: Element>(isa: Isa, wire: Wire, row: &[E], out: &mut [E]) {
         let exact = |row: &[bf16], out: &mut [bf16]| compute_rounded(isa, wire, row, out);
         let (row, out) = (cast_slice(row), cast_slice_mut(out));
         return match isa.is_avx512() {
-            // SAFETY: that instruction set is only made for a processor with these features.
+            // SAFETY: `Isa::detect` has found AVX-512 with BW and VBMI.
             true => unsafe { lookup::avx512::round(wire, row, out, &exact) },
             // SAFETY: `can_look_up` has seen that the processor has AVX2.
             false => unsafe { lookup::round(wire, row, out, &exact) },

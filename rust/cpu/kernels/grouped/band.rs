@@ -10,9 +10,9 @@ use crate::cpu::kernels::element::Isa;
 
 /// The most rows of the matrix that are read side by side.
 pub const DEPTH: usize = 32;
-/// The same without AVX-512.
+/// The most that the loops for other instruction sets than AVX-512 read side by side.
 const SHALLOW_DEPTH: usize = 16;
-/// How many blocks of a row have their factors side by side.
+/// A *block* is the columns that share a scale. This many blocks have their factors side by side.
 pub const SET: usize = 8;
 
 /// The rows of a whole band.
@@ -38,8 +38,8 @@ pub struct Band<'a, T> {
     pub width: usize,
     /// The rows of sums.
     pub height: usize,
-    /// `[DEPTH, sets of blocks, height, SET]`. So the factors of the rows lie a constant way apart,
-    /// and yet a whole set of them is made with one multiplication.
+    /// `[DEPTH, sets of blocks, height, SET]`. So the factors for the rows of sums lie a constant way
+    /// apart, and yet a whole set of them is made with one multiplication.
     pub factors: &'a [f32],
     /// For each run of columns, where its factor for the first term and row is.
     pub factor_offsets: &'a [usize],

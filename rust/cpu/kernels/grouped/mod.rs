@@ -189,7 +189,7 @@ impl<'a> Plan<'a> {
         } else {
             (packed::multiply::<f32, 16>, packed::WIDTH)
         };
-        // The widest tiles take two runs.
+        // Pieces are cut between tiles, of which the widest are two runs wide.
         let piece_width = even_share(width, most_columns).next_multiple_of(2 * numbers::RUN);
         let piece_height = even_share(height, packed::HEIGHT);
 

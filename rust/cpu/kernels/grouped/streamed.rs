@@ -38,7 +38,7 @@ pub fn kernel(product: &Product<'_>) -> Option<Kernel> {
                 multiply::<$type>(isa, product, piece, $unit, |band, _scales, sums| {
                     #[cfg(target_arch = "x86_64")]
                     if isa.is_avx512() {
-                        // SAFETY: that instruction set is only made for a processor with these features.
+                        // SAFETY: `Isa::detect` has found AVX-512 with BW and VBMI.
                         return unsafe { super::avx512::add(band, _scales, sums) };
                     }
                     band.$add(isa, sums)

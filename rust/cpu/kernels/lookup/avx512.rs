@@ -21,9 +21,9 @@ type Four = [__m512i; 4];
 
 /// What becomes of the values of a block whose largest magnitude has a certain mantissa.
 ///
-/// In 8 bits it holds a byte for each mantissa, which is what the bits of a normal value gain.
+/// For fp8 it holds a byte for each mantissa, which is what the bits of a normal value gain.
 ///
-/// In 4 bits the depths below the largest magnitude are cut into stretches of 32, none of which
+/// For a format of 4 bits, the depths below the largest magnitude are cut into stretches of 32, none of which
 /// holds more than one edge between two results. The first vector says what to add to a depth so
 /// that those past the edge fall in the next stretch. The second holds the result at the start of
 /// each stretch, as a depth below twice the largest magnitude.
@@ -33,7 +33,6 @@ type Tables = [Table; BINADE as usize];
 /// Writes each block of `row` as it is after travelling, or calls `exact` to do so.
 #[target_feature(enable = "avx512bw,avx512vbmi")]
 pub fn round(wire: Wire, row: &[bf16], out: &mut [bf16], exact: &dyn Fn(&[bf16], &mut [bf16])) {
-    let tables = tables(wire);
     let (runs, rest) = row.as_chunks::<128>();
     let (outs, out_rest) = out.as_chunks_mut::<128>();
     macro_rules! round_with {
@@ -48,9 +47,15 @@ pub fn round(wire: Wire, row: &[bf16], out: &mut [bf16], exact: &dyn Fn(&[bf16],
         };
     }
     match wire {
-        Wire::Fp8 => round_with!(|values| round_fp8(tables, values)),
+        Wire::Fp8 => {
+            let tables = tables(wire);
+            round_with!(|values| round_fp8(tables, values))
+        }
         Wire::Mxfp8 => round_with!(round_mxfp8),
-        Wire::Fp4 | Wire::Mxfp4 => round_with!(|values| round_4_bits(tables, values)),
+        Wire::Fp4 | Wire::Mxfp4 => {
+            let tables = tables(wire);
+            round_with!(|values| round_4_bits(tables, values))
+        }
     }
     if !rest.is_empty() {
         exact(rest, out_rest);
@@ -141,7 +146,7 @@ fn largest_of_each([a, b, c, d]: Four) -> Option<__m512i> {
     (_mm512_cmpge_epu16_mask(above_least, words(USUAL.end - USUAL.start)) == 0).then_some(most)
 }
 
-/// A whole vector of each quarter.
+/// Broadcasts each quarter of `x` to a whole vector.
 #[inline]
 #[target_feature(enable = "avx512bw")]
 fn spread(x: __m512i) -> Four {

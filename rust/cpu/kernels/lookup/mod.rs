@@ -1,7 +1,7 @@
 //! Quantises bfloat16 rows by table, in a third of the time that arithmetic takes.
 //!
 //! Byte shuffles look up the [`stairs`] for 32 values at once. Blocks that the tables do not cover
-//! are rare, and go to the arithmetic. The loops here are for AVX2, and [`avx512`] has its own.
+//! are rare, and go to the arithmetic. The loops here are for AVX2. [`avx512`] only rounds.
 
 mod avx2;
 pub mod avx512;

@@ -63,7 +63,7 @@ pub fn tables(wire: Wire) -> &'static Tables {
     })
 }
 
-/// The code and the scale of a bfloat16 in a block with this largest magnitude. Both are given as bits.
+/// The code and the scale of the bfloat16 with these `bits`, in a block with this `largest` magnitude.
 fn quantized(wire: Wire, largest: u16, bits: u16) -> (u8, f32) {
     let value = |bits| bf16::from_bits(bits).widen();
     let scale = wire.scale(value(largest));

@@ -112,19 +112,22 @@ fn add_rows<T: Widen, const ROWS: usize>(
     }
 }
 
-/// Fetches the band after this one, a little for each term of each tile.
+/// Fetches the rows that follow a band, a little for each term of each tile.
 ///
-/// Intel's processors read half as fast again from eight places at once as from one, so there the
-/// band is fetched as eight parts side by side. AMD's are fastest in plain order.
+/// They are cut into parts of a few rows. The parts are fetched side by side, each from its start to
+/// its end. An Intel core reads 1.5 times as fast from eight places as from one, so it gets eight
+/// parts. An AMD core is fastest with one.
 struct NextBand<T> {
-    /// The first value of the row that the first part has come to, and the column.
+    /// The row of the first part that is being fetched.
     row: *const T,
+    /// The column at which the current tile starts to fetch.
     column: usize,
-    /// What each term of a tile fetches, counted from there.
+    /// Where each term of a tile fetches, in values from that row and column.
     offsets: [usize; DEPTH],
     /// The values that a tile fetches of each part.
     step: usize,
     row_len: usize,
+    /// The columns of the band's whole tiles. It is a multiple of `step`.
     width: usize,
 }
 
@@ -132,21 +135,24 @@ impl<T> NextBand<T> {
     #[inline(always)]
     fn of(band: &Band<'_, T>) -> Self {
         // Only AMD's processors have SSE4a.
-        let num_parts = if is_x86_feature_detected!("sse4a") {
-            1
+        let most_rows = if is_x86_feature_detected!("sse4a") {
+            DEPTH
         } else {
-            8
+            DEPTH / 8
         };
-        let (part_rows, row_len) = (DEPTH / num_parts, band.row_len);
+        // A part's rows are the greatest power of two that divides all three.
+        let (num_tiles, row_len) = (band.width / COLUMNS, band.row_len);
+        let part_rows = 1 << (most_rows | band.depth | num_tiles).trailing_zeros();
         Self {
-            row: band.values.as_ptr().wrapping_add(DEPTH * row_len),
+            row: band.values.as_ptr().wrapping_add(band.depth * row_len),
             column: 0,
             offsets: array::from_fn(|term| {
-                term % num_parts * part_rows * row_len + term / num_parts * COLUMNS
+                let in_part = term & (part_rows - 1);
+                (term - in_part) * row_len + in_part * COLUMNS
             }),
             step: part_rows * COLUMNS,
             row_len,
-            width: band.width,
+            width: num_tiles * COLUMNS,
         }
     }
 
@@ -161,9 +167,8 @@ impl<T> NextBand<T> {
     #[inline(always)]
     fn advance(&mut self) {
         self.column += self.step;
-        while self.column >= self.width {
-            self.row = self.row.wrapping_add(self.row_len);
-            self.column -= self.width;
+        if self.column == self.width {
+            (self.row, self.column) = (self.row.wrapping_add(self.row_len), 0);
         }
     }
 }

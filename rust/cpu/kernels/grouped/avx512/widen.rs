@@ -12,15 +12,15 @@ use crate::cpu::kernels::grouped::numbers::{E4m3, E5m2, Fp8};
 
 /// A stored number that the loop widens.
 pub trait Widen: Pod {
-    /// What the loop keeps in registers for that.
+    /// The lookup tables that widening needs, which the loop keeps in registers.
     type Tables: Copy + Default;
 
-    /// Makes them.
+    /// The tables of this type.
     fn tables() -> Self::Tables {
         Default::default()
     }
 
-    /// The same values. Floats of 8 bits come out over [`Fp8::UNIT`].
+    /// Widens one row of a tile. Floats of 8 bits come out divided by [`Fp8::UNIT`].
     ///
     /// # Safety
     ///
@@ -55,7 +55,8 @@ fn each<T>([a, b, c, d]: [T; 4], widen: impl Fn(T) -> __m512) -> [__m512; 4] {
     [widen(a), widen(b), widen(c), widen(d)]
 }
 
-/// The low and the high byte of the bfloat16 for each magnitude of a float of 8 bits.
+/// The low and the high byte of the bfloat16 for each magnitude of a float of 8 bits, divided by
+/// [`Fp8::UNIT`].
 #[derive(Clone, Copy, Default)]
 pub struct Bytes([[[u64; 8]; 2]; 2]);
 
@@ -95,7 +96,7 @@ widen_fp8!(E5m2);
 #[inline]
 #[target_feature(enable = "avx512bw,avx512vbmi")]
 fn look_up(Bytes([low, high]): Bytes, codes: __m512i) -> [__m512; 4] {
-    /// The codes are put in this order first, so that the steps after the lookup restore their own.
+    /// Unpacking, and splitting even from odd, shuffle the values. This shuffle undoes that beforehand.
     const ORDER: [u8; 64] = {
         let (mut order, mut idx) = ([0; 64], 0);
         while idx < 64 {
