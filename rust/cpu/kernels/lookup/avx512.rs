@@ -73,18 +73,20 @@ fn round_fp8(tables: &Tables, values: Four) -> Option<Four> {
     let inverted = _mm_xor_si128(_mm_max_epu16(low, high), _mm_set1_epi16(-1));
     let largest = !_mm_cvtsi128_si32(_mm_minpos_epu16(inverted)) as u16;
     let [first, last] = tables[usize::from(largest % BINADE)];
-    let (mut out, mut too_small) = (values, 0);
-    for (out, magnitude) in out.iter_mut().zip([a, b, c, d]) {
-        let not_zero = _mm512_test_epi16_mask(magnitude, magnitude);
-        too_small |= _mm512_mask_cmplt_epu16_mask(
-            not_zero,
-            magnitude,
-            words(largest.wrapping_sub(NORMAL_DEPTH)),
-        );
-        let gains = _mm512_maddubs_epi16(words(1), _mm512_permutex2var_epi8(first, *out, last));
-        *out = _mm512_mask_add_epi16(*out, not_zero, *out, gains);
-    }
-    (too_small == 0 && USUAL.contains(&largest)).then_some(out)
+    // One lookup serves two vectors, whose low bytes share its words.
+    let rounded = |x, y| {
+        let low_bytes = _mm512_mask_blend_epi8(0xaaaa_aaaa_aaaa_aaaa, x, _mm512_slli_epi16::<8>(y));
+        let gains = _mm512_permutex2var_epi8(first, low_bytes, last);
+        let plus = |x, byte| _mm512_add_epi16(x, _mm512_maddubs_epi16(words(byte), gains));
+        [plus(x, 0x0001), plus(y, 0x0100)]
+    };
+    let mut out: Four = cast([rounded(values[0], values[1]), rounded(values[2], values[3])]);
+    let floor = words(largest.wrapping_sub(NORMAL_DEPTH));
+    let least = _mm512_min_epu16(_mm512_min_epu16(a, b), _mm512_min_epu16(c, d));
+    let is_normal = _mm512_cmplt_epu16_mask(least, floor) == 0;
+    let is_right =
+        USUAL.contains(&largest) && (is_normal || keep_zeros(values, [floor; 4], &mut out));
+    is_right.then_some(out)
 }
 
 /// With a scale that is a power of two, a normal value only loses four bits of its mantissa.
@@ -93,20 +95,35 @@ fn round_fp8(tables: &Tables, values: Four) -> Option<Four> {
 fn round_mxfp8(values: Four) -> Option<Four> {
     let magnitudes = magnitudes(values);
     let largest = largest_of_each(magnitudes)?;
-    let (mut out, mut too_small) = (values, 0);
-    for (idx, top) in spread(largest).into_iter().enumerate() {
-        let magnitude = magnitudes[idx];
-        let not_zero = _mm512_test_epi16_mask(magnitude, magnitude);
-        let floor = _mm512_sub_epi16(top, words(NORMAL_DEPTH));
-        too_small |= _mm512_mask_cmplt_epu16_mask(not_zero, magnitude, floor);
+    let floors = spread(_mm512_sub_epi16(largest, words(NORMAL_DEPTH)));
+    // 448 is 1.75 times a power of two.
+    let caps = spread(_mm512_or_si512(
+        _mm512_and_si512(largest, words(0x7f80)),
+        words(0x60),
+    ));
+    let (mut out, mut normal) = (values, u32::MAX);
+    for (idx, magnitude) in magnitudes.into_iter().enumerate() {
+        normal = _mm512_mask_cmpge_epu16_mask(normal, magnitude, floors[idx]);
         let is_odd = _mm512_and_si512(_mm512_srli_epi16::<4>(magnitude), words(1));
         let raised = _mm512_add_epi16(_mm512_add_epi16(magnitude, words(7)), is_odd);
-        // 448 is 1.75 times a power of two.
-        let cap = _mm512_or_si512(_mm512_and_si512(top, words(0x7f80)), words(0x60));
-        let capped = _mm512_min_epu16(raised, cap);
+        let capped = _mm512_min_epu16(raised, caps[idx]);
         out[idx] = with_signs(_mm512_and_si512(capped, words(0xfff0)), values[idx]);
     }
-    (too_small == 0).then_some(out)
+    (normal == u32::MAX || keep_zeros(values, floors, &mut out)).then_some(out)
+}
+
+/// Puts back the zeros among values that were rounded as if all were normal in 8 bits. It gives false
+/// if any other value is below its floor, which is the least that is sure to be normal.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn keep_zeros(values: Four, floors: Four, out: &mut Four) -> bool {
+    let mut too_small = 0;
+    for (idx, magnitude) in magnitudes(values).into_iter().enumerate() {
+        let not_zero = _mm512_test_epi16_mask(magnitude, magnitude);
+        too_small |= _mm512_mask_cmplt_epu16_mask(not_zero, magnitude, floors[idx]);
+        out[idx] = _mm512_mask_blend_epi16(not_zero, values[idx], out[idx]);
+    }
+    too_small == 0
 }
 
 /// Looks up each value by its depth below the largest magnitude of its block.
