@@ -154,7 +154,8 @@ fn a_wide_matrix_that_is_cut_into_pieces_meets_the_scales_of_each_column() {
 
 #[test]
 fn every_weight_of_8_bits_has_its_value_in_every_instruction_set() {
-    let values: [(_, fn(u8) -> f32); 3] = [
+    type Decode = fn(u8) -> f32;
+    let values: [(_, Decode); 3] = [
         ("int8", |code| f32::from(code as i8)),
         ("float8_e4m3fn", |code| E4M3.decode(code)),
         ("float8_e5m2", |code| {
