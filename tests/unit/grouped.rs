@@ -115,39 +115,46 @@ fn every_instruction_set_gives_the_same_bits() {
 }
 
 #[test]
-fn a_wide_matrix_that_is_cut_into_pieces_meets_the_scales_of_each_column() {
+fn each_weight_of_a_wide_matrix_meets_its_own_scale() {
     const WIDTH: usize = 1500;
-    // With 24 rows a piece has fewer than half of these columns, however many threads there are.
-    let (height, depth) = (24, 35);
+    const DEPTH: usize = 99;
     let code = |term: usize, column: usize| ((term * 7 + column) % 11) as i8 - 5;
-    let scale = |term: usize, block: usize| (1 + (term + 3 * block) % 13) as f32;
+    let scale = |down: usize, across: usize| (1 + (down + 3 * across) % 13) as f32;
     let value = |row: usize, term: usize| ((row + term) % 5) as f32;
-    for block_len in [32, 96] {
-        let num_blocks = WIDTH.div_ceil(block_len);
+    // With 24 rows a piece has fewer than half of the columns, however many threads there are.
+    // With 13, the last tile has fewer rows than the others.
+    for (height, [block_height, block_width]) in [
+        (24, [1, 32]),
+        (24, [1, 96]),
+        (24, [32, 1]),
+        (13, [1, 32]),
+        (13, [16, 1]),
+        (13, [80, 1]),
+    ] {
+        let (down, across) = (DEPTH.div_ceil(block_height), WIDTH.div_ceil(block_width));
         let shapes = [
-            Shape::new(F32, &[height, depth]),
-            Shape::new(DType::Opaque("int8", 8), &[1, depth, WIDTH]),
-            Shape::new(F32, &[1, depth, num_blocks]),
+            Shape::new(F32, &[height, DEPTH]),
+            Shape::new(DType::Opaque("int8", 8), &[1, DEPTH, WIDTH]),
+            Shape::new(F32, &[1, down, across]),
         ];
         let contents = [
-            words(height, depth, value),
-            words(depth, WIDTH, code),
-            words(depth, num_blocks, scale),
+            words(height, DEPTH, value),
+            words(DEPTH, WIDTH, code),
+            words(down, across, scale),
         ];
         // These are small whole numbers, so every sum is exact.
         let wanted = words(height, WIDTH, |row, column| {
             let product = |term| {
-                value(row, term) * scale(term, column / block_len) * f32::from(code(term, column))
+                let scale = scale(term / block_height, column / block_width);
+                value(row, term) * scale * f32::from(code(term, column))
             };
-            (0..depth).map(product).fold(0.0, |sum, it| sum + it)
+            (0..DEPTH).map(product).fold(0.0, |sum, it| sum + it)
         });
-        let (form, out) = (
-            scaled(Gives::Out, &[1, 1, block_len as i32]),
-            Shape::new(F32, &[height, WIDTH]),
-        );
+        let form = scaled(Gives::Out, &[1, block_height as i32, block_width as i32]);
+        let out = Shape::new(F32, &[height, WIDTH]);
         for isa in Isa::all() {
             let found = call(isa, &form, &[height as i32], &shapes, &contents, &out).unwrap();
-            assert!(found == wanted, "blocks of {block_len}, {isa:?}");
+            assert!(found == wanted, "{height} rows, {form:?}, {isa:?}");
         }
     }
 }

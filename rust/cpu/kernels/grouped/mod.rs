@@ -3,14 +3,18 @@
 //! Every sum runs over its terms in order, with one rounding for each. So the bits depend neither
 //! on the instruction set nor on the threads, and without scales not on a group's size either.
 
+mod ahead;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod band;
+mod factors;
 mod matrix;
 mod numbers;
 mod packed;
 mod piece;
 mod streamed;
+mod strips;
+mod vector;
 
 use self::matrix::Operand;
 use self::piece::{Kernel, Piece, Product, even_share};
@@ -189,8 +193,8 @@ impl<'a> Plan<'a> {
         } else {
             (packed::multiply::<f32, 16>, packed::WIDTH)
         };
-        // Pieces are cut between tiles, of which the widest are two runs wide.
-        let piece_width = even_share(width, most_columns).next_multiple_of(2 * numbers::RUN);
+        // Pieces are cut between tiles, of which a band's are the widest.
+        let piece_width = even_share(width, most_columns).next_multiple_of(band::COLUMNS);
         let piece_height = even_share(height, packed::HEIGHT);
 
         for (idx, band) in result.chunks_mut(piece_height * row_bytes).enumerate() {

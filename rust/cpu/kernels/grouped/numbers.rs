@@ -65,22 +65,31 @@ impl Plain for f16 {
     }
 }
 
-/// A float of 8 bits, which is widened by way of float16.
-pub trait Fp8: Pod + Sync {
-    /// The power of two that [`Self::to_f16`] leaves out. A sum of many terms needs it only once.
-    const UNIT: f32;
+/// A number that the streamed product reads. Floats of 8 bits are widened by way of float16.
+pub trait Streamed: Pod + Sync {
+    /// The form that it is widened from.
+    type Staged: Plain;
+    /// The power of two that [`Self::stage`] leaves out. A sum of many terms needs it only once.
+    const UNIT: f32 = 1.0;
 
     /// The value over [`Self::UNIT`].
-    fn to_f16(self) -> f16;
+    fn stage(self) -> Self::Staged;
 
     /// The same for a run.
     #[inline(always)]
-    fn run_to_f16(run: &[Self; RUN]) -> [f16; RUN] {
-        let mut halves = [f16::ZERO; RUN];
-        for idx in 0..RUN {
-            halves[idx] = run[idx].to_f16();
+    fn stage_all<const LEN: usize>(run: &[Self; LEN], to: &mut [Self::Staged; LEN]) {
+        for idx in 0..LEN {
+            to[idx] = run[idx].stage();
         }
-        halves
+    }
+}
+
+impl<T: Plain> Streamed for T {
+    type Staged = T;
+
+    #[inline(always)]
+    fn stage(self) -> T {
+        self
     }
 }
 
@@ -89,11 +98,11 @@ pub trait Fp8: Pod + Sync {
 #[repr(transparent)]
 pub struct E5m2(u8);
 
-impl Fp8 for E5m2 {
-    const UNIT: f32 = 1.0;
+impl Streamed for E5m2 {
+    type Staged = f16;
 
     #[inline(always)]
-    fn to_f16(self) -> f16 {
+    fn stage(self) -> f16 {
         f16::from_bits(u16::from(self.0) << 8)
     }
 }
@@ -103,11 +112,12 @@ impl Fp8 for E5m2 {
 #[repr(transparent)]
 pub struct E4m3(i8);
 
-impl Fp8 for E4m3 {
+impl Streamed for E4m3 {
+    type Staged = f16;
     const UNIT: f32 = 256.0;
 
     #[inline(always)]
-    fn to_f16(self) -> f16 {
+    fn stage(self) -> f16 {
         // The sign is now in bits 15 and 14. Bit 14 must be set for NaN alone, and only NaN carries
         // into it.
         let bits = (i16::from(self.0) << 7) as u16;
@@ -209,8 +219,8 @@ impl<'a> Numbers<'a> {
                 Self::F16(all) => widen_all(isa, &all[range], to),
                 Self::Bf16(all) => widen_all(isa, &all[range], to),
                 Self::Int8(all) => widen_all(isa, &all[range], to),
-                Self::E4m3(all) => widen_fp8(isa, &all[range], to),
-                Self::E5m2(all) => widen_fp8(isa, &all[range], to),
+                Self::E4m3(all) => widen_all(isa, &all[range], to),
+                Self::E5m2(all) => widen_all(isa, &all[range], to),
                 Self::E8m0(all) => widen_all(isa, &all[range], to),
                 // An operand of float64 makes the sums float64.
                 Self::F64(all) => to.copy_from_slice(bytemuck::cast_slice(&all[range])),
@@ -231,45 +241,17 @@ impl<'a> Numbers<'a> {
 }
 
 #[inline(always)]
-fn widen_all<T: Plain, S: Sum>(isa: Isa, from: &[T], to: &mut [S]) {
-    in_runs(
-        from,
-        to,
-        1.0,
-        T::widen,
-        #[inline(always)]
-        |run| T::widen_run(isa, run),
-    );
-}
-
-#[inline(always)]
-fn widen_fp8<T: Fp8, S: Sum>(isa: Isa, from: &[T], to: &mut [S]) {
-    in_runs(
-        from,
-        to,
-        T::UNIT,
-        |it| it.to_f16().to_f32_const(),
-        #[inline(always)]
-        |run| f16::widen_run(isa, &T::run_to_f16(run)),
-    );
-}
-
-#[inline(always)]
-fn in_runs<T: Copy, S: Sum>(
-    from: &[T],
-    to: &mut [S],
-    unit: f32,
-    widen: impl Fn(T) -> f32,
-    widen_run: impl Fn(&[T; RUN]) -> [f32; RUN],
-) {
+fn widen_all<T: Streamed, S: Sum>(isa: Isa, from: &[T], to: &mut [S]) {
     let ((runs, rest), (to_runs, to_rest)) = (from.as_chunks(), to.as_chunks_mut::<RUN>());
     for (to, run) in to_runs.iter_mut().zip(runs) {
-        let wide = widen_run(run);
+        let mut staged = [Zeroable::zeroed(); RUN];
+        T::stage_all(run, &mut staged);
+        let wide = Plain::widen_run(isa, &staged);
         for idx in 0..RUN {
-            to[idx] = S::from_f32(wide[idx] * unit);
+            to[idx] = S::from_f32(wide[idx] * T::UNIT);
         }
     }
     for (to, &from) in to_rest.iter_mut().zip(rest) {
-        *to = S::from_f32(widen(from) * unit);
+        *to = S::from_f32(Plain::widen(from.stage()) * T::UNIT);
     }
 }

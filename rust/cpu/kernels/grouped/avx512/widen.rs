@@ -7,8 +7,8 @@ use std::sync::LazyLock;
 use bytemuck::{Pod, cast};
 use half::{bf16, f16};
 
-use super::COLUMNS;
-use crate::cpu::kernels::grouped::numbers::{E4m3, E5m2, Fp8};
+use crate::cpu::kernels::grouped::band::COLUMNS;
+use crate::cpu::kernels::grouped::numbers::{E4m3, E5m2, Streamed};
 
 /// A stored number that the loop widens.
 pub trait Widen: Pod {
@@ -20,7 +20,7 @@ pub trait Widen: Pod {
         Default::default()
     }
 
-    /// Widens one row of a tile. Floats of 8 bits come out divided by [`Fp8::UNIT`].
+    /// Widens one row of a tile. Floats of 8 bits come out divided by [`Streamed::UNIT`].
     ///
     /// # Safety
     ///
@@ -56,13 +56,13 @@ fn each<T>([a, b, c, d]: [T; 4], widen: impl Fn(T) -> __m512) -> [__m512; 4] {
 }
 
 /// The low and the high byte of the bfloat16 for each magnitude of a float of 8 bits, divided by
-/// [`Fp8::UNIT`].
+/// [`Streamed::UNIT`].
 #[derive(Clone, Copy, Default)]
 pub struct Bytes([[[u64; 8]; 2]; 2]);
 
 impl Bytes {
-    fn of<T: Fp8>() -> Self {
-        let value = |code: usize| cast::<_, T>(code as u8).to_f16().to_f32().to_bits();
+    fn of<T: Streamed<Staged = f16>>() -> Self {
+        let value = |code: usize| cast::<_, T>(code as u8).stage().to_f32().to_bits();
         Self(
             [16, 24].map(|shift| {
                 cast::<[u8; 128], _>(array::from_fn(|code| (value(code) >> shift) as u8))

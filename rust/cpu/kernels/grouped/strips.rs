@@ -1,0 +1,235 @@
+//! The inner loop of the streamed product where the sums of a whole tile do not fit in registers.
+//!
+//! A tile is added in *strips* of as many columns as do fit. Numbers of 8 bits are first *staged*:
+//! copied side by side into the L1 cache, in a form that one or two instructions widen. The next tile
+//! is staged while this one is added, which keeps the units that do not multiply busy.
+//!
+//! Everything in the loop must be inlined. One call, as by `for_each`, takes the instruction set and
+//! the bounds out of the compiler's sight, and doubles the time.
+
+use std::ops::Range;
+
+use bytemuck::{Zeroable, cast, cast_ref};
+
+use super::ahead::NextBand;
+use super::band::{
+    Band, COLUMNS, DEPTH, Factors, Rows, Strided, Sums, TILE_ROWS, Tile, whole_depth,
+};
+use super::numbers::{RUN, Streamed};
+use super::vector::{LANES, Vector, Widen};
+use crate::cpu::kernels::element::Isa;
+
+/// The float16 that fill a vector.
+const HALVES: usize = 2 * LANES;
+
+/// A tile as it is staged.
+type Stage<T> = [[<T as Streamed>::Staged; COLUMNS]; DEPTH];
+
+/// The loop, with room for two staged tiles.
+#[repr(align(64))]
+pub struct Strips<T: Streamed>([Stage<T>; 2]);
+
+impl<T: Streamed<Staged: Widen>> Strips<T> {
+    const IS_STAGED: bool = size_of::<T>() == 1;
+
+    pub fn new() -> Self {
+        Self(Zeroable::zeroed())
+    }
+
+    /// The inner loop that [`Band::add`] takes.
+    pub fn add_rows(&mut self, isa: Isa, band: Band<'_, T>, rows: Rows, sums: &mut Sums<'_>) {
+        // A strip has 8 to 12 vectors of sums. Fewer would wait for each other, and more would spill.
+        match rows.per_tile {
+            1 => self.add_tiles::<1, 8>(isa, band, rows.all, sums),
+            2 => self.add_tiles::<2, 4>(isa, band, rows.all, sums),
+            3 => self.add_tiles::<3, 4>(isa, band, rows.all, sums),
+            4 => self.add_tiles::<4, 2>(isa, band, rows.all, sums),
+            5 => self.add_tiles::<5, 2>(isa, band, rows.all, sums),
+            _ => self.add_tiles::<TILE_ROWS, 2>(isa, band, rows.all, sums),
+        }
+    }
+
+    /// The same for tiles of `ROWS` rows, in strips that are `VECTORS` wide.
+    #[inline(never)]
+    fn add_tiles<const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        isa: Isa,
+        band: Band<'_, T>,
+        rows: Range<usize>,
+        sums: &mut Sums<'_>,
+    ) {
+        isa.run(
+            #[inline(always)]
+            move |isa| {
+                // AVX-512 has a loop of its own, so this one need not be compiled for it.
+                assert!(!isa.is_avx512());
+                let (band, num_tiles) = (band, band.width / COLUMNS);
+                let mut next_band = NextBand::of(&band);
+                let [mut current, mut next] = self.0.each_mut();
+                for term in 0..band.depth {
+                    Self::stage(isa, band.values_of(0), term, current);
+                }
+                for idx in 0..num_tiles {
+                    let coming = band.values_of((idx + 1).min(num_tiles - 1));
+                    // The first tile of these columns prepares the next ones.
+                    Self::add_tile::<ROWS, VECTORS>(
+                        isa,
+                        band.tile(idx, rows.start, sums),
+                        current,
+                        #[inline(always)]
+                        |term| {
+                            next_band.fetch(term);
+                            Self::stage(isa, coming, term, next);
+                        },
+                    );
+                    for first_row in (rows.start + ROWS..rows.end).step_by(ROWS) {
+                        let tile = band.tile(idx, first_row, sums);
+                        Self::add_tile::<ROWS, VECTORS>(isa, tile, current, |_| {});
+                    }
+                    next_band.advance();
+                    (current, next) = (next, current);
+                }
+            },
+        );
+    }
+
+    /// Adds a tile, which has been `staged`. It calls `prepare` once for each term, at an even pace.
+    #[inline(always)]
+    fn add_tile<const ROWS: usize, const VECTORS: usize>(
+        isa: Isa,
+        mut tile: Tile<'_, T, ROWS>,
+        staged: &Stage<T>,
+        mut prepare: impl FnMut(usize),
+    ) {
+        let (num_strips, stored) = (COLUMNS / LANES / VECTORS, tile.values);
+        let values = |term: usize| match Self::IS_STAGED {
+            true => &staged[term],
+            false => cast_ref(stored.get(term)),
+        };
+        let (depth, share) = (stored.depth(), whole_depth::<T>(isa) / num_strips);
+        if depth < whole_depth::<T>(isa) {
+            for term in 0..depth {
+                prepare(term);
+            }
+        }
+        for idx in 0..num_strips {
+            let mut strip = Strip::<ROWS, VECTORS>::load(&tile, idx);
+            if depth < whole_depth::<T>(isa) {
+                for term in 0..depth {
+                    strip.add(isa, term, values(term));
+                }
+            } else {
+                for step in 0..share {
+                    prepare(idx * share + step);
+                    for part in 0..num_strips {
+                        let term = step * num_strips + part;
+                        strip.add(isa, term, values(term));
+                    }
+                }
+            }
+            strip.store(isa, &mut tile);
+        }
+    }
+
+    /// Stages one term of a tile, if its numbers are of 8 bits.
+    #[inline(always)]
+    fn stage(isa: Isa, tile: Strided<'_, T, COLUMNS>, term: usize, to: &mut Stage<T>) {
+        if !Self::IS_STAGED {
+            return;
+        }
+        let (values, to) = (tile.get(term), &mut to[term]);
+        if size_of::<T::Staged>() == 1 {
+            return T::stage_all(values, to);
+        }
+        // The sums leave few registers, so one vector is finished before the next is begun.
+        for idx in 0..COLUMNS / HALVES {
+            let mut halves = [Zeroable::zeroed(); HALVES];
+            T::stage_all(&values.as_chunks().0[idx], &mut halves);
+            to.as_chunks_mut::<HALVES>().0[idx] = cast(cast::<_, Vector>(halves).in_turn(isa));
+        }
+    }
+}
+
+/// The sums of a strip while they are in registers.
+struct Strip<'a, const ROWS: usize, const VECTORS: usize> {
+    sums: [[Vector; VECTORS]; ROWS],
+    /// Those of its first run of columns and of its last.
+    factors: [&'a [Factors; ROWS]; 2],
+    /// The position of its first vector in the tile.
+    start: usize,
+}
+
+impl<'a, const ROWS: usize, const VECTORS: usize> Strip<'a, ROWS, VECTORS> {
+    /// The strip at `idx` in a tile.
+    #[inline(always)]
+    fn load<T>(tile: &Tile<'a, T, ROWS>, idx: usize) -> Self {
+        let (start, mut sums) = (idx * VECTORS, [[Vector::zeroed(); VECTORS]; ROWS]);
+        if !tile.is_first {
+            for row in 0..ROWS {
+                for idx in 0..VECTORS {
+                    sums[row][idx] = cast(tile.partials[row].as_chunks::<LANES>().0[start + idx]);
+                }
+            }
+        }
+        let [left, right] = tile.factors;
+        let factors = [if start * LANES < RUN { left } else { right }, right];
+        Self {
+            sums,
+            factors,
+            start,
+        }
+    }
+
+    /// Adds a term, from the `values` of the whole tile.
+    #[inline(always)]
+    fn add<T: Widen>(&mut self, isa: Isa, term: usize, values: &[T; COLUMNS]) {
+        // There are registers for all the factors of a term, or else for all its values.
+        if ROWS < VECTORS {
+            for idx in 0..VECTORS {
+                for row in 0..ROWS {
+                    self.add_vector(isa, term, values, row, idx);
+                }
+            }
+        } else {
+            for row in 0..ROWS {
+                for idx in 0..VECTORS {
+                    self.add_vector(isa, term, values, row, idx);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_vector<T: Widen>(
+        &mut self,
+        isa: Isa,
+        term: usize,
+        values: &[T; COLUMNS],
+        row: usize,
+        idx: usize,
+    ) {
+        let factor = Vector::splat(isa, self.factors[idx * LANES / RUN][row][term]);
+        let wide = T::widen_vector(isa, &values.as_chunks().0[self.start + idx]);
+        self.sums[row][idx] = wide.fma(isa, factor, self.sums[row][idx]).in_turn(isa);
+    }
+
+    #[inline(always)]
+    fn store<T>(mut self, isa: Isa, tile: &mut Tile<'_, T, ROWS>) {
+        let mut home = &mut *tile.partials;
+        if let Some(scales) = tile.scales {
+            home = tile.totals;
+            for row in 0..ROWS {
+                for idx in 0..VECTORS {
+                    let scale = cast(scales.as_chunks::<LANES>().0[self.start + idx]);
+                    let total = cast(home[row].as_chunks::<LANES>().0[self.start + idx]);
+                    self.sums[row][idx] = self.sums[row][idx].fma(isa, scale, total);
+                }
+            }
+        }
+        for row in 0..ROWS {
+            for idx in 0..VECTORS {
+                home[row].as_chunks_mut::<LANES>().0[self.start + idx] = cast(self.sums[row][idx]);
+            }
+        }
+    }
+}
