@@ -12,6 +12,7 @@ mod matrix;
 mod numbers;
 mod packed;
 mod piece;
+mod stage;
 mod streamed;
 mod strips;
 mod vector;

@@ -1,8 +1,7 @@
 //! The inner loop of the streamed product where the sums of a whole tile do not fit in registers.
 //!
-//! A tile is added in *strips* of as many columns as do fit. Numbers of 8 bits are first *staged*:
-//! copied side by side into the L1 cache, in a form that one or two instructions widen. The next tile
-//! is staged while this one is added, which keeps the units that do not multiply busy.
+//! A tile is added in *strips* of as many columns as do fit. The next tile is [staged](super::stage)
+//! meanwhile, which keeps the units that do not multiply busy.
 //!
 //! Everything in the loop must be inlined. One call, as by `for_each`, takes the instruction set and
 //! the bounds out of the compiler's sight, and doubles the time.
@@ -12,26 +11,17 @@ use std::ops::Range;
 use bytemuck::{Zeroable, cast, cast_ref};
 
 use super::ahead::NextBand;
-use super::band::{
-    Band, COLUMNS, DEPTH, Factors, Rows, Strided, Sums, TILE_ROWS, Tile, whole_depth,
-};
-use super::numbers::{RUN, Streamed};
+use super::band::{Band, COLUMNS, Factors, Rows, Strided, Sums, TILE_ROWS, Tile, whole_depth};
+use super::numbers::RUN;
+use super::stage::{Stage, Staged};
 use super::vector::{LANES, Vector, Widen};
 use crate::cpu::kernels::element::Isa;
 
-/// The float16 that fill a vector.
-const HALVES: usize = 2 * LANES;
-
-/// A tile as it is staged.
-type Stage<T> = [[<T as Streamed>::Staged; COLUMNS]; DEPTH];
-
 /// The loop, with room for two staged tiles.
 #[repr(align(64))]
-pub struct Strips<T: Streamed>([Stage<T>; 2]);
+pub struct Strips<T: Stage>([Staged<T>; 2]);
 
-impl<T: Streamed<Staged: Widen>> Strips<T> {
-    const IS_STAGED: bool = size_of::<T>() == 1;
-
+impl<T: Stage> Strips<T> {
     pub fn new() -> Self {
         Self(Zeroable::zeroed())
     }
@@ -98,11 +88,11 @@ impl<T: Streamed<Staged: Widen>> Strips<T> {
     fn add_tile<const ROWS: usize, const VECTORS: usize>(
         isa: Isa,
         mut tile: Tile<'_, T, ROWS>,
-        staged: &Stage<T>,
+        staged: &Staged<T>,
         mut prepare: impl FnMut(usize),
     ) {
         let (num_strips, stored) = (COLUMNS / LANES / VECTORS, tile.values);
-        let values = |term: usize| match Self::IS_STAGED {
+        let values = |term: usize| match T::IS_STAGED {
             true => &staged[term],
             false => cast_ref(stored.get(term)),
         };
@@ -116,15 +106,16 @@ impl<T: Streamed<Staged: Widen>> Strips<T> {
             let mut strip = Strip::<ROWS, VECTORS>::load(&tile, idx);
             if depth < whole_depth::<T>(isa) {
                 for term in 0..depth {
-                    strip.add(isa, term, values(term));
+                    strip.add::<T>(isa, term, values(term));
                 }
             } else {
                 for step in 0..share {
-                    prepare(idx * share + step);
                     for part in 0..num_strips {
                         let term = step * num_strips + part;
-                        strip.add(isa, term, values(term));
+                        strip.add::<T>(isa, term, values(term));
                     }
+                    // Zen 3 is faster with this after the terms than before them.
+                    prepare(idx * share + step);
                 }
             }
             strip.store(isa, &mut tile);
@@ -133,19 +124,13 @@ impl<T: Streamed<Staged: Widen>> Strips<T> {
 
     /// Stages one term of a tile, if its numbers are of 8 bits.
     #[inline(always)]
-    fn stage(isa: Isa, tile: Strided<'_, T, COLUMNS>, term: usize, to: &mut Stage<T>) {
-        if !Self::IS_STAGED {
+    fn stage(isa: Isa, tile: Strided<'_, T, COLUMNS>, term: usize, to: &mut Staged<T>) {
+        if !T::IS_STAGED {
             return;
         }
-        let (values, to) = (tile.get(term), &mut to[term]);
-        if size_of::<T::Staged>() == 1 {
-            return T::stage_all(values, to);
-        }
-        // The sums leave few registers, so one vector is finished before the next is begun.
-        for idx in 0..COLUMNS / HALVES {
-            let mut halves = [Zeroable::zeroed(); HALVES];
-            T::stage_all(&values.as_chunks().0[idx], &mut halves);
-            to.as_chunks_mut::<HALVES>().0[idx] = cast(cast::<_, Vector>(halves).in_turn(isa));
+        let (runs, to) = (tile.get(term).as_chunks().0, to[term].as_chunks_mut().0);
+        for idx in 0..COLUMNS / RUN {
+            T::stage_run(isa, &runs[idx], &mut to[idx]);
         }
     }
 }
@@ -182,34 +167,35 @@ impl<'a, const ROWS: usize, const VECTORS: usize> Strip<'a, ROWS, VECTORS> {
 
     /// Adds a term, from the `values` of the whole tile.
     #[inline(always)]
-    fn add<T: Widen>(&mut self, isa: Isa, term: usize, values: &[T; COLUMNS]) {
+    fn add<T: Stage>(&mut self, isa: Isa, term: usize, values: &[T::Staged; COLUMNS]) {
         // There are registers for all the factors of a term, or else for all its values.
         if ROWS < VECTORS {
             for idx in 0..VECTORS {
                 for row in 0..ROWS {
-                    self.add_vector(isa, term, values, row, idx);
+                    self.add_vector::<T>(isa, term, values, row, idx);
                 }
             }
         } else {
             for row in 0..ROWS {
                 for idx in 0..VECTORS {
-                    self.add_vector(isa, term, values, row, idx);
+                    self.add_vector::<T>(isa, term, values, row, idx);
                 }
             }
         }
     }
 
     #[inline(always)]
-    fn add_vector<T: Widen>(
+    fn add_vector<T: Stage>(
         &mut self,
         isa: Isa,
         term: usize,
-        values: &[T; COLUMNS],
+        values: &[T::Staged; COLUMNS],
         row: usize,
         idx: usize,
     ) {
         let factor = Vector::splat(isa, self.factors[idx * LANES / RUN][row][term]);
-        let wide = T::widen_vector(isa, &values.as_chunks().0[self.start + idx]);
+        let place = T::place(isa, self.start) + T::place(isa, idx);
+        let wide = Widen::widen_vector(isa, &values.as_chunks().0[place]);
         self.sums[row][idx] = wide.fma(isa, factor, self.sums[row][idx]).in_turn(isa);
     }
 
