@@ -9,12 +9,13 @@ mod avx512;
 mod band;
 mod factors;
 mod matrix;
+mod narrow;
 mod numbers;
 mod packed;
 mod piece;
 mod stage;
 mod streamed;
-mod strips;
+mod strip;
 mod vector;
 
 use self::matrix::Operand;

@@ -8,9 +8,9 @@ use half::{bf16, f16};
 
 use super::band::{Band, COLUMNS, Rows, Sums, whole_depth};
 use super::factors::{Blocks, Maker};
+use super::narrow;
 use super::numbers::{E4m3, E5m2, Numbers, RUN, Streamed};
 use super::piece::{Kernel, Piece, Product, with_scratch};
-use super::strips::Strips;
 use crate::Result;
 use crate::core::tensor::cast;
 use crate::cpu::kernels::element::Isa;
@@ -43,9 +43,9 @@ pub fn kernel(product: &Product<'_>) -> Option<Kernel> {
                         unsafe { super::avx512::add_rows(band, rows, sums) }
                     });
                 }
-                let mut strips = Strips::<$type>::new();
+                let mut inner = narrow::Loop::<$type>::new();
                 multiply(isa, product, piece, |band, rows, sums| {
-                    strips.add_rows(isa, band, rows, sums)
+                    inner.add_rows(isa, band, rows, sums)
                 })
             })
         };

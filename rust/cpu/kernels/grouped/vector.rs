@@ -1,7 +1,7 @@
 //! Eight floats in a register. Left to itself, the compiler does not keep a strip's sums in vectors.
 
 #[cfg(target_arch = "x86_64")]
-use std::arch::x86_64::*;
+use std::arch::{asm, x86_64::*};
 use std::array;
 
 use bytemuck::{Pod, Zeroable, cast};
@@ -34,12 +34,30 @@ impl Vector {
     }
 
     /// `self * factor + addend`, rounded once.
+    ///
+    /// It is written in assembly, which the compiler keeps in order. Given an intrinsic, it mixes the
+    /// steps of several terms, runs out of registers, and copies the sums from one to another.
     #[inline(always)]
     pub fn fma(self, _isa: Isa, factor: Self, addend: Self) -> Self {
         #[cfg(target_arch = "x86_64")]
         if _isa != Isa::PORTABLE {
-            // SAFETY: every instruction set but the portable one has FMA.
-            return Self(unsafe { _mm256_fmadd_ps(self.0, factor.0, addend.0) });
+            #[inline]
+            #[target_feature(enable = "avx,fma")]
+            fn add_to(mut sum: __m256, value: __m256, factor: __m256) -> __m256 {
+                // SAFETY: this function has FMA, and the instruction touches only these registers.
+                unsafe {
+                    asm!(
+                        "vfmadd231ps {}, {}, {}",
+                        inout(ymm_reg) sum,
+                        in(ymm_reg) value,
+                        in(ymm_reg) factor,
+                        options(nomem, nostack),
+                    );
+                }
+                sum
+            }
+            // SAFETY: every instruction set but the portable one has AVX and FMA.
+            return Self(unsafe { add_to(addend.0, self.0, factor.0) });
         }
         let [mut out, factor, addend]: [[f32; LANES]; 3] = cast([self, factor, addend]);
         for idx in 0..LANES {
@@ -78,28 +96,6 @@ impl Vector {
         }
         let rows: [[f32; LANES]; LANES] = cast(rows);
         array::from_fn(|column| cast(rows.map(|row| row[column])))
-    }
-
-    /// The same vector, computed after the one that was last passed here.
-    ///
-    /// The compiler would otherwise mix the steps of several terms, and run out of registers.
-    #[inline(always)]
-    pub fn in_turn(self, _isa: Isa) -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if _isa != Isa::PORTABLE {
-            #[inline]
-            #[target_feature(enable = "avx")]
-            fn pin(mut vector: __m256) -> __m256 {
-                // SAFETY: it holds no instruction.
-                unsafe {
-                    std::arch::asm!("/* {} */", inout(ymm_reg) vector, options(nomem, nostack, preserves_flags));
-                }
-                vector
-            }
-            // SAFETY: every instruction set but the portable one has AVX.
-            return Self(unsafe { pin(self.0) });
-        }
-        self
     }
 }
 

@@ -35,8 +35,8 @@ fn add_tiles<T: Widen, const ROWS: usize>(band: Band<'_, T>, first_row: usize, t
         let tile = band.tile::<ROWS>(idx, first_row, to);
         let mut sums = [[_mm512_setzero_ps(); 4]; ROWS];
         if !tile.is_first {
-            for row in 0..ROWS {
-                sums[row] = cast(tile.partials[row]);
+            for (sums, &partials) in sums.iter_mut().zip(&*tile.partials) {
+                *sums = cast(partials);
             }
         }
         for term in 0..band.depth.min(DEPTH) {

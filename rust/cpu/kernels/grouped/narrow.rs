@@ -1,27 +1,28 @@
 //! The inner loop of the streamed product where the sums of a whole tile do not fit in registers.
 //!
-//! A tile is added in *strips* of as many columns as do fit. The next tile is [staged](super::stage)
-//! meanwhile, which keeps the units that do not multiply busy.
+//! A tile is added in [strips](Strip) of as many columns as do fit. The next tile is
+//! [staged](super::stage) meanwhile, which keeps the units that do not multiply busy.
 //!
 //! Everything in the loop must be inlined. One call, as by `for_each`, takes the instruction set and
 //! the bounds out of the compiler's sight, and doubles the time.
 
 use std::ops::Range;
 
-use bytemuck::{Zeroable, cast, cast_ref};
+use bytemuck::{Zeroable, cast_ref};
 
 use super::ahead::NextBand;
-use super::band::{Band, COLUMNS, Factors, Rows, Strided, Sums, TILE_ROWS, Tile, whole_depth};
+use super::band::{Band, COLUMNS, Rows, Strided, Sums, TILE_ROWS, Tile, whole_depth};
 use super::numbers::RUN;
 use super::stage::{Stage, Staged};
-use super::vector::{LANES, Vector, Widen};
+use super::strip::Strip;
+use super::vector::LANES;
 use crate::cpu::kernels::element::Isa;
 
 /// The loop, with room for two staged tiles.
 #[repr(align(64))]
-pub struct Strips<T: Stage>([Staged<T>; 2]);
+pub struct Loop<T: Stage>([Staged<T>; 2]);
 
-impl<T: Stage> Strips<T> {
+impl<T: Stage> Loop<T> {
     pub fn new() -> Self {
         Self(Zeroable::zeroed())
     }
@@ -131,91 +132,6 @@ impl<T: Stage> Strips<T> {
         let (runs, to) = (tile.get(term).as_chunks().0, to[term].as_chunks_mut().0);
         for idx in 0..COLUMNS / RUN {
             T::stage_run(isa, &runs[idx], &mut to[idx]);
-        }
-    }
-}
-
-/// The sums of a strip while they are in registers.
-struct Strip<'a, const ROWS: usize, const VECTORS: usize> {
-    sums: [[Vector; VECTORS]; ROWS],
-    /// Those of its first run of columns and of its last.
-    factors: [&'a [Factors; ROWS]; 2],
-    /// The position of its first vector in the tile.
-    start: usize,
-}
-
-impl<'a, const ROWS: usize, const VECTORS: usize> Strip<'a, ROWS, VECTORS> {
-    /// The strip at `idx` in a tile.
-    #[inline(always)]
-    fn load<T>(tile: &Tile<'a, T, ROWS>, idx: usize) -> Self {
-        let (start, mut sums) = (idx * VECTORS, [[Vector::zeroed(); VECTORS]; ROWS]);
-        if !tile.is_first {
-            for row in 0..ROWS {
-                for idx in 0..VECTORS {
-                    sums[row][idx] = cast(tile.partials[row].as_chunks::<LANES>().0[start + idx]);
-                }
-            }
-        }
-        let [left, right] = tile.factors;
-        let factors = [if start * LANES < RUN { left } else { right }, right];
-        Self {
-            sums,
-            factors,
-            start,
-        }
-    }
-
-    /// Adds a term, from the `values` of the whole tile.
-    #[inline(always)]
-    fn add<T: Stage>(&mut self, isa: Isa, term: usize, values: &[T::Staged; COLUMNS]) {
-        // There are registers for all the factors of a term, or else for all its values.
-        if ROWS < VECTORS {
-            for idx in 0..VECTORS {
-                for row in 0..ROWS {
-                    self.add_vector::<T>(isa, term, values, row, idx);
-                }
-            }
-        } else {
-            for row in 0..ROWS {
-                for idx in 0..VECTORS {
-                    self.add_vector::<T>(isa, term, values, row, idx);
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn add_vector<T: Stage>(
-        &mut self,
-        isa: Isa,
-        term: usize,
-        values: &[T::Staged; COLUMNS],
-        row: usize,
-        idx: usize,
-    ) {
-        let factor = Vector::splat(isa, self.factors[idx * LANES / RUN][row][term]);
-        let place = T::place(isa, self.start) + T::place(isa, idx);
-        let wide = Widen::widen_vector(isa, &values.as_chunks().0[place]);
-        self.sums[row][idx] = wide.fma(isa, factor, self.sums[row][idx]).in_turn(isa);
-    }
-
-    #[inline(always)]
-    fn store<T>(mut self, isa: Isa, tile: &mut Tile<'_, T, ROWS>) {
-        let mut home = &mut *tile.partials;
-        if let Some(scales) = tile.scales {
-            home = tile.totals;
-            for row in 0..ROWS {
-                for idx in 0..VECTORS {
-                    let scale = cast(scales.as_chunks::<LANES>().0[self.start + idx]);
-                    let total = cast(home[row].as_chunks::<LANES>().0[self.start + idx]);
-                    self.sums[row][idx] = self.sums[row][idx].fma(isa, scale, total);
-                }
-            }
-        }
-        for row in 0..ROWS {
-            for idx in 0..VECTORS {
-                home[row].as_chunks_mut::<LANES>().0[self.start + idx] = cast(self.sums[row][idx]);
-            }
         }
     }
 }
