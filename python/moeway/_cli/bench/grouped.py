@@ -19,7 +19,7 @@ from moeway._formats import Format
 NUM_ROWS, WIDTH, NUM_EXPERTS = 8192, 1024, 32
 #: Eight of DeepSeek-V3's matrices. In 8 bits they take 112 MiB, which no core's cache holds.
 DECODE_WEIGHTS = 8, 7168, 2048
-DECODE_ROWS = 1, 2, 4, 32
+DECODE_ROWS = 1, 2, 4, 8, 32
 #: After a product, NumPy's threads spin for some time, which would slow the next contender.
 _PAUSE_SECONDS = 0.1
 
