@@ -29,8 +29,8 @@ test-newest: install-newest ## Run the Python tests on the newest JAX, with the 
 	tools/pytest-in-lanes $(NEWEST_PY) $(ARGS)
 
 test-long: install install-newest ## Run the Python tests that are too long for make test, on both JAX versions
-	$(PY) -m pytest -m long $(ARGS)
-	$(NEWEST_PY) -m pytest -m long $(ARGS)
+	tools/pytest-in-lanes --long $(PY) $(ARGS)
+	tools/pytest-in-lanes --long $(NEWEST_PY) $(ARGS)
 
 golden: install nextest ## Rewrite the StableHLO snapshots, for review with git diff
 	MOEWAY_TEST_PYTHON=$(PY) INSTA_UPDATE=always cargo nextest run --locked --test golden

@@ -3,7 +3,7 @@ UCX_NEWEST := $(CURDIR)/build/ucx-1.22/lib/libucp.so.0
 
 .PHONY: try-hosts-tools test-hosts test-hosts-tools test-ucx-newest ucx-bindings
 
-test-rust test-python test-newest: test-hosts-tools
+test-rust test-python test-newest test-long: test-hosts-tools
 
 # Without them, the benchmark says why it leaves the hosts out.
 bench: try-hosts-tools

@@ -11,6 +11,7 @@ import moeway
 from support import WHOLE, harness, hosts, inputs, launch, model, reference, rerun, shared_job
 
 
+@pytest.mark.long
 def test_the_contract_holds_on_two_hosts():
     with hosts.make() as network:
         rerun.contract(quick=not WHOLE, exact=False, devices=1, timeout=1500, **network.options())

@@ -90,6 +90,7 @@ def comparison(tiny, tmp_path_factory):
     return output, dict(np.load(path))
 
 
+@pytest.mark.long
 def test_granite_matches_its_dense_form(comparison):
     output, _ = comparison
     errors = {row[0]: float(row[1]) for row in re.findall(r"^(None|\w*fp\d) +(\S+)", output, re.M)}
@@ -98,6 +99,7 @@ def test_granite_matches_its_dense_form(comparison):
     assert 100 * errors["None"] < errors["mxfp8"] < errors["mxfp4"]
 
 
+@pytest.mark.long
 def test_granites_cache_changes_no_token(comparison):
     # The answer was decoded through the cache, and the logits come from one pass over all tokens.
     _, saved = comparison
@@ -105,6 +107,7 @@ def test_granites_cache_changes_no_token(comparison):
     np.testing.assert_array_equal(saved["logits"][-9:-1].argmax(-1), saved["answer"])
 
 
+@pytest.mark.long
 def test_granite_generates_the_same_answer_on_two_ranks(tiny, comparison):
     _, saved = comparison
     text = run("granite/generate.py", "--ranks", 2, "--model", tiny, *PROMPT)
@@ -147,6 +150,7 @@ def train(*options, first_gap=1e-4, gap=1e-2):
     return steps, *load
 
 
+@pytest.mark.long
 def test_training_follows_the_dense_model_for_100_steps():
     steps, _, _, dropped = train()
     assert steps[-1] == 100

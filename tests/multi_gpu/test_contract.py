@@ -10,7 +10,10 @@ from support import WHOLE, harness, launch, reference, rerun
 
 
 @pytest.mark.timeout(3600)
-@pytest.mark.parametrize(("processes", "devices"), [(1, 12), (2, 2), *[(4, 1)] * WHOLE])
+@pytest.mark.parametrize(
+    ("processes", "devices"),
+    [(1, 12), pytest.param(2, 2, marks=pytest.mark.long), *[(4, 1)] * WHOLE],
+)
 def test_the_contract_holds(processes, devices):
     if gpus := multi_gpu.real_gpus():
         devices = max(1, min(devices, len(gpus) // processes))

@@ -7,6 +7,7 @@ from support import rerun
 BASICS = "plain or bad_id or (gradients_match and drops)"
 
 
+@pytest.mark.long
 def test_the_contract_holds_on_the_dense_path_in_two_processes():
     rerun.contract("-k", f"{BASICS} or fp8", quick=True, backend="xla", processes=2, devices=1)
 
