@@ -77,8 +77,8 @@ pub trait Streamed: Pod + Sync {
 
     /// The same for a run.
     #[inline(always)]
-    fn stage_all<const LEN: usize>(run: &[Self; LEN], to: &mut [Self::Staged; LEN]) {
-        for idx in 0..LEN {
+    fn stage_all(run: &[Self; RUN], to: &mut [Self::Staged; RUN]) {
+        for idx in 0..RUN {
             to[idx] = run[idx].stage();
         }
     }

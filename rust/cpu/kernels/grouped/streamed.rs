@@ -1,8 +1,8 @@
 //! The product for few rows, as in decoding, where reading the matrix is all the work.
 //!
-//! The matrix is read once, in place, and widened on its way into the sums. Its scales never touch
-//! its values. A scale that a row's values share goes into that row's factor, and one that a
-//! column's values share multiplies their sum.
+//! The matrix is read from memory once, a tile at a time, and widened on its way into the sums. Its
+//! scales never touch its values. A scale that a row's values share goes into that row's factor, and
+//! one that a column's values share multiplies their sum.
 
 use half::{bf16, f16};
 
